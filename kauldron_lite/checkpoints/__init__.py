@@ -3,7 +3,6 @@
 from kauldron_lite._errors import explain_missing_names
 from kauldron_lite.checkpoints._base import BaseCheckpointer, NoopCheckpointer
 from kauldron_lite.checkpoints._checkpointer import Checkpointer
-from kauldron_lite.checkpoints._disk import sync as sync
 from kauldron_lite.checkpoints._errors import (
     CheckpointError,
     DamagedCheckpointError,

@@ -11,6 +11,8 @@ import jax
 import numpy as np
 from etils import epath
 
+from kauldron_lite._paths import is_remote
+
 _BARRIER_TIMEOUT_MS = 30 * 60 * 1000
 
 
@@ -36,7 +38,7 @@ def finalize(folder: epath.Path) -> None:
     """Joins the shards that all processes wrote into one store."""
     # Orbax finds the shards with `glob`, and only warns if there are none. Unlike epath, pathlib
     # does not take a "[" in the folder's own name for a pattern.
-    _writer([]).finalize(folder if "://" in str(folder) else pathlib.Path(folder))
+    _writer([]).finalize(folder if is_remote(folder) else pathlib.Path(folder))
     if not (folder / "manifest.ocdbt").exists():
         raise FileNotFoundError("Orbax did not find the arrays that it wrote")
 

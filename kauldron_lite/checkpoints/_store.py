@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 from etils import epath
 
-from kauldron_lite._paths import as_path
-from kauldron_lite.checkpoints._disk import sync
+from kauldron_lite._files import replace_file, sync
+from kauldron_lite._paths import as_path, is_remote
 from kauldron_lite.checkpoints._errors import CheckpointError
 from kauldron_lite.checkpoints._manifest import FILE_NAME, Manifest, checksum
 
@@ -23,7 +23,7 @@ class Store:
 
     def __init__(self, workdir: epath.PathLike) -> None:
         location = os.fspath(as_path(workdir))
-        self.can_rename = not _is_object_store(location)
+        self.can_rename = not is_remote(location)
         self.root = epath.Path(os.path.abspath(location) if self.can_rename else location)
         self.root /= "checkpoints"
 
@@ -74,15 +74,12 @@ class Store:
             self._flush(path)
             if not path.is_dir():
                 files[name] = checksum(path)
-        draft = (arrays if self.can_rename else folder) / FILE_NAME
-        draft.write_bytes(dataclasses.replace(manifest, files=files).to_bytes())
-        if self.can_rename:
-            self._flush(draft, arrays, folder)
-            draft.replace(folder / FILE_NAME)
-            self._flush(folder)
-            if folder != final:
-                folder.rename(final)
-                self._flush(self.root, self.root.parent)
+        self._flush(arrays, folder)
+        content = dataclasses.replace(manifest, files=files).to_bytes()
+        replace_file(folder / FILE_NAME, [content], draft_in=arrays)
+        if folder != final:
+            folder.rename(final)
+            self._flush(self.root, self.root.parent)
         self._drop_unused_arrays(final)
 
     def holds(self, step: int, arrays: epath.Path) -> bool:
@@ -136,10 +133,6 @@ class Store:
     def _flush(self, *paths: epath.Path) -> None:
         for path in paths if self.can_rename else ():
             sync(path)
-
-
-def _is_object_store(location: str) -> bool:
-    return "://" in location
 
 
 def _token() -> str:

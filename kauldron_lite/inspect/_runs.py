@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Sequence
 from etils import epath
 
 from kauldron_lite._errors import UserError, suggest
-from kauldron_lite._paths import as_path
+from kauldron_lite._paths import as_path, is_remote
 from kauldron_lite.train import Workdir, runs_here
 from kauldron_lite.writers import read_rows
 
@@ -62,7 +62,7 @@ def find_runs(paths: Sequence[str]) -> dict[str, epath.Path]:
     for path in map(as_path, paths):
         if not (runs := list(_runs_in(path, depth=2))):
             raise _no_run(path)
-        found |= {str(run) if "://" in str(run) else os.path.abspath(run): run for run in runs}
+        found |= {str(run) if is_remote(run) else os.path.abspath(run): run for run in runs}
     parts = [epath.Path(place).parts for place in found]
     shared = shared_length([names[:-1] for names in parts])
     return {"/".join(x[shared:]): run for x, run in zip(parts, found.values(), strict=True)}

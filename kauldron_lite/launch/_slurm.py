@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from kauldron_lite._errors import UserError, import_extra
+from kauldron_lite._paths import is_remote
 from kauldron_lite.launch._local import noting_signals, supervise
 from kauldron_lite.launch._plan import Run
 from kauldron_lite.launch._sweep import digest
@@ -49,7 +50,7 @@ def submit(runs: Sequence[Run], num_processes: int, logs: str, *, dry_run: bool)
 
 
 def _sbatch_options(run: Run) -> dict[str, Any]:
-    job, where = run.job, str(run.workdir.resolve())
+    job, where = run.job, str(run.workdir if is_remote(run.workdir) else run.workdir.resolve())
     gpus = re.fullmatch(r"(?:gpu|([\w.-]+))(?:=([1-9]\d*))?", str(job.platform or "cpu"))
     if not gpus:
         raise UserError(

@@ -17,6 +17,8 @@ from etils import epath
 
 from kauldron_lite import konfig
 from kauldron_lite._errors import UserError
+from kauldron_lite._files import replace_file
+from kauldron_lite._paths import is_remote
 from kauldron_lite.sharding import is_primary
 
 _log = logging.getLogger(__name__)
@@ -50,9 +52,7 @@ class Workdir:
         """Replaces a file in one move, so that nobody reads half of it."""
         if self.path is not None and is_primary():
             with self._explaining_failures():
-                draft = self.path / f".{name}.new"
-                draft.write_text(text)
-                draft.replace(self.path / name)
+                replace_file(self.path / name, [text.encode()])
 
     def remove(self, name: str) -> None:
         """Deletes a file if it exists."""
@@ -67,7 +67,7 @@ class Workdir:
             return
         with self._explaining_failures():
             self.path.mkdir(parents=True, exist_ok=True)
-            if "://" in str(self.path):  # Object stores have no locks.
+            if is_remote(self.path):  # Object stores have no locks.
                 return
             lock = filelock.FileLock(os.fspath(self.path / ".lock"), thread_local=False)
             try:

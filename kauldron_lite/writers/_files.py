@@ -7,13 +7,12 @@ import shutil
 import tempfile
 import time
 import weakref
-from collections.abc import Iterable
 from typing import IO, Any
 
 from etils import epath
 
-from kauldron_lite._paths import as_path
-from kauldron_lite.checkpoints import sync
+from kauldron_lite._files import sync
+from kauldron_lite._paths import as_path, is_remote
 from kauldron_lite.writers._base import WriterBase
 
 _SECONDS_BETWEEN_UPLOADS = 60
@@ -27,7 +26,7 @@ class LogFile:
 
     def __init__(self, path: epath.Path) -> None:
         self._path = path
-        self._is_local = _is_local(path)
+        self._is_local = not is_remote(path)
         self._uploaded = time.monotonic()
         self._file: IO[bytes]
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -68,23 +67,6 @@ class LogFile:
     def _write_all(self, data: bytes) -> None:
         while data:
             data = data[self._file.write(data) :]
-
-
-def replace_file(path: epath.Path, records: Iterable[bytes]) -> None:
-    """Gives a file new contents, atomically and durably."""
-    draft = path.with_name(".draft")  # TensorBoard would load any name with "tfevents" in it.
-    with draft.open("wb") as file:
-        file.writelines(records)
-        if _is_local(path):
-            file.flush()
-            os.fsync(file.fileno())
-    draft.replace(path)
-    if _is_local(path):
-        sync(path.parent)
-
-
-def _is_local(path: epath.Path) -> bool:
-    return "://" not in os.fspath(path)
 
 
 @dataclasses.dataclass

@@ -11,8 +11,9 @@ from typing import Any
 from etils import epath
 
 from kauldron_lite._errors import UserError
+from kauldron_lite._files import replace_file
 from kauldron_lite._paths import as_path
-from kauldron_lite.writers._files import FileWriter, LogFile, Output, replace_file
+from kauldron_lite.writers._files import FileWriter, LogFile, Output
 from kauldron_lite.writers._values import as_numbers
 
 _logger = logging.getLogger(__name__)

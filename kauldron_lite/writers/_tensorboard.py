@@ -19,7 +19,8 @@ import numpy as np
 from etils import epath
 
 from kauldron_lite._errors import UserError, require_count
-from kauldron_lite.writers._files import FileWriter, LogFile, replace_file
+from kauldron_lite._files import replace_file
+from kauldron_lite.writers._files import FileWriter, LogFile
 from kauldron_lite.writers._values import as_numbers, check_value
 
 _PREFIX = "events.out.tfevents."

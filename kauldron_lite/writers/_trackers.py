@@ -19,6 +19,7 @@ from etils import epath
 
 from kauldron_lite import kontext
 from kauldron_lite._errors import import_extra
+from kauldron_lite._files import replace_file
 from kauldron_lite._paths import as_path
 from kauldron_lite.writers._base import WriterBase
 from kauldron_lite.writers._values import as_numbers
@@ -127,8 +128,7 @@ class _TrackerWriter(WriterBase):
             return create()
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
-            (draft := path.with_suffix(".new")).write_text(json.dumps({"run_id": create()}))
-            draft.replace(path)
+            replace_file(path, [json.dumps({"run_id": create()}).encode()])
         return self._read(path.name)["run_id"]
 
     def _read(self, name: str) -> dict[str, Any]:

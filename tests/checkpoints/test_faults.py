@@ -36,7 +36,7 @@ def largest_array_file(folder):
 @pytest.fixture(params=["file system", "object store"])
 def either_store(request, monkeypatch):
     """Runs a test again with the steps that are taken where folders cannot be renamed."""
-    monkeypatch.setattr(_store, "_is_object_store", lambda _: request.param == "object store")
+    monkeypatch.setattr(_store, "is_remote", lambda _: request.param == "object store")
 
 
 def test_a_flipped_bit_a_cut_and_a_loss_are_found_in_every_file(saved, state_at):

@@ -88,7 +88,7 @@ def test_flush_syncs_both_files(tmp_path, monkeypatch):
 
 
 def test_an_object_store_gets_whole_files_at_each_flush(tmp_path, monkeypatch):
-    monkeypatch.setattr(_files, "_is_local", lambda path: False)
+    monkeypatch.setattr(_files, "is_remote", lambda path: True)
     writer = KDMetricWriter(workdir=tmp_path)
     use(writer)
     writer.rewind(1)

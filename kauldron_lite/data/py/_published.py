@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from kauldron_lite._errors import UserError, import_extra, suggest
+from kauldron_lite._paths import is_remote
 from kauldron_lite.data.loaders import FashionMnist
 
 SITES = {
@@ -87,7 +88,7 @@ def checksums() -> dict[str, str]:
 
 def _files(name: str, split: str, data_dir: Any) -> list[pathlib.Path]:
     """The files that hold a split, from the cache or else from the publisher."""
-    if "://" in str(data_dir):
+    if data_dir and is_remote(data_dir):
         raise UserError(f"{name} is downloaded to a local folder, which {data_dir} is not.")
     pooch, mirror = import_extra("pooch", extra="grain"), os.environ.get(_MIRROR)
     root = pathlib.Path(data_dir or pooch.os_cache("kauldron_lite")).expanduser() / "downloads"
