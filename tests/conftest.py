@@ -3,7 +3,18 @@ import shutil
 import subprocess
 import sys
 
+import hypothesis
 import pytest
+
+# The same examples in every run, however slow the machine is.
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("seeded")
 
 
 @pytest.fixture
