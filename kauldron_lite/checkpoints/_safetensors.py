@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from kauldron_lite._errors import UserError, import_extra, located, suggest
+from kauldron_lite._hub import Source, fetch, read_json
 from kauldron_lite._inherit import Inheriting, inherit
 from kauldron_lite.checkpoints import _hosts, _leaves, _loaders
 from kauldron_lite.kontext import dotted
-from kauldron_lite.nn import Source, fetch, is_adapter, read_json
+from kauldron_lite.nn import is_adapter
 from kauldron_lite.state import InitTransform, TrainState
 
 _log = logging.getLogger(__name__)

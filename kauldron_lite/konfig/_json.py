@@ -33,6 +33,14 @@ _MARKS = {
     "__required__",
     "__tuple__",
 }
+_MOVED_MODULES = {  # A saved config names a real class by the module that defined it then.
+    "kauldron_lite.nn._classifiers": "kauldron_lite.models._classifiers",
+    "kauldron_lite.nn._gpt2": "kauldron_lite.models._gpt2",
+    "kauldron_lite.nn._hub": "kauldron_lite.models._tokenizers",
+    "kauldron_lite.nn._lora": "kauldron_lite.models._lora",
+    "kauldron_lite.nn._sampler": "kauldron_lite.models._sampler",
+    "kauldron_lite.nn._vit": "kauldron_lite.models._vit",
+}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -147,7 +155,8 @@ def _importable_name(value: Any) -> str | None:
 def _decode(fields: dict[str, Any], shared: dict[Any, ConfigDict]) -> Any:
     match fields:
         case {"__const__": str(qualname)}:
-            return Name(qualname)
+            module, colon, attribute = qualname.partition(":")
+            return Name(_MOVED_MODULES.get(module, module) + colon + attribute)
         case {"__description__": text}:
             return Description(text)
         case {"__float__": text}:

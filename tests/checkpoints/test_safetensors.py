@@ -11,8 +11,8 @@ import safetensors.numpy
 from kauldron_lite import kd
 from kauldron_lite._errors import UserError
 from tests import toys
-from tests.nn import gpt2s
-from tests.nn.gpt2s import load, tiny, weights
+from tests.models import gpt2s
+from tests.models.gpt2s import load, tiny, weights
 
 INDEX, SHARD = "model.safetensors.index.json", "model-00002-of-00002.safetensors"
 

@@ -7,7 +7,7 @@ import pytest
 
 from kauldron_lite import kd, konfig
 from tests import toys
-from tests.nn import gpt2s
+from tests.models import gpt2s
 
 CONFIGS = pathlib.Path(__file__).parents[2] / "configs"
 WORDS = [f"w{number}" for number in range(32)]

@@ -17,7 +17,7 @@ import optax
 from kauldron_lite import cli, kd, konfig
 from tests import toys
 from tests.docs import pages
-from tests.nn import gpt2s
+from tests.models import gpt2s
 
 
 def digits(**overrides):

@@ -8,7 +8,7 @@ import numpy as np
 from flax import traverse_util
 
 from kauldron_lite._errors import UserError
-from kauldron_lite.nn._hub import read_json
+from kauldron_lite._hub import read_json
 
 EPSILON = 1e-5
 SIZES = {

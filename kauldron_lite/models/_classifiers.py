@@ -8,7 +8,7 @@ from flax import linen as nn
 
 from kauldron_lite import kontext
 from kauldron_lite._errors import UserError
-from kauldron_lite.nn._layers import Dropout
+from kauldron_lite.nn import Dropout
 
 
 class Mlp(nn.Module):

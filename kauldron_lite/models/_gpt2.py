@@ -11,8 +11,8 @@ from flax import linen as nn
 
 from kauldron_lite import kontext
 from kauldron_lite._errors import UserError, require_count
-from kauldron_lite.nn import _gpt2_layout
-from kauldron_lite.nn._layers import Dropout
+from kauldron_lite.models import _gpt2_layout
+from kauldron_lite.nn import Dropout
 
 _STD = 0.02
 

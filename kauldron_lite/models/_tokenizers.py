@@ -1,47 +1,14 @@
-"""The files of a pretrained model, from a folder or from the Hugging Face Hub."""
+"""Text to tokens and back, by a pretrained model's tokenizer."""
 
 import dataclasses
 import functools
 import json
 import os
-import pathlib
 from collections.abc import Sequence
 from typing import Any
 
 from kauldron_lite._errors import UserError, import_extra
-
-Source = str | os.PathLike[str]
-
-
-def fetch(source: Source, patterns: Sequence[str], revision: str | None = None) -> pathlib.Path:
-    """The folder `source`, or else one with those files of the model that has this name."""
-    if (folder := pathlib.Path(source).expanduser()).is_dir():
-        return folder
-    if not isinstance(source, str) or source.startswith((".", "/", "~")) or folder.exists():
-        raise UserError(f"{source} is not a folder.")
-    hub = import_extra("huggingface_hub", extra="pretrained")
-    try:
-        found = hub.snapshot_download(
-            source, revision=revision, allow_patterns=list(patterns), ignore_patterns="*/*"
-        )
-    except Exception as error:  # Those of its HTTP client have no base in common with its own.
-        reason = " ".join(str(error).split())
-        raise UserError(
-            f"{source!r} is no folder, and cannot be fetched from the Hugging Face Hub. Check the "
-            f"name and the network; a private model needs `hf auth login`.\n  {reason:.300}"
-        ) from error
-    return pathlib.Path(found)
-
-
-def read_json(path: pathlib.Path) -> dict[str, Any]:
-    """The object in a JSON file."""
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise UserError(f"Cannot read {path}: {error}") from None
-    if not isinstance(content, dict):
-        raise UserError(f"{path} holds no JSON object.")
-    return content
+from kauldron_lite._hub import Source, fetch, read_json
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,7 @@ from flax import traverse_util
 from kauldron_lite import kd
 from kauldron_lite._errors import UserError
 from tests import toys
-from tests.nn import gpt2s
+from tests.models import gpt2s
 
 X = np.random.default_rng(0).normal(size=(2, 3, 4)).astype(np.float32)
 FROZEN = kd.optim.partial_updates(optax.adamw(0.02), mask=kd.optim.select("lora"))

@@ -13,9 +13,9 @@ import numpy as np
 from flax import linen as nn
 from flax import traverse_util
 
-from kauldron_lite import kontext
 from kauldron_lite._errors import UserError, require_count, suggest
-from kauldron_lite.nn._hub import read_json
+from kauldron_lite._hub import read_json
+from kauldron_lite.nn import Wrapper, is_adapter
 
 _DENSE_CALLS = (inspect.unwrap(nn.Dense.__call__), inspect.unwrap(nn.DenseGeneral.__call__))
 _OWN_LAYOUTS = ("adapters", "merged")
@@ -24,7 +24,7 @@ _OWN_LAYOUTS = ("adapters", "merged")
 _active = jax.make_user_context(default_value=None)
 
 
-class Lora(nn.Module):
+class Lora(Wrapper):
     """`model`, where each chosen dense layer adds `alpha / rank × x @ a @ b` to its output.
 
     The model's weights keep their paths, and a layer's adapter is under its `lora`. To train the
@@ -35,7 +35,6 @@ class Lora(nn.Module):
         layers: A regular expression for the whole dotted path of a `Dense` or `DenseGeneral`.
     """
 
-    model: nn.Module
     layers: str
     rank: int = 8
     alpha: float = 16.0
@@ -49,9 +48,6 @@ class Lora(nn.Module):
         except (re.error, TypeError):
             raise UserError(f"Lora.layers is no regular expression: {self.layers!r}.") from None
         super().__post_init__()
-
-    def __kontext_keys__(self) -> dict[str, Any]:
-        return kontext.get_keypaths(self.model)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model = self.model.copy(parent=self.scope.rewound())  # type: ignore[union-attr]
@@ -130,11 +126,6 @@ class Lora(nn.Module):
             if alpha != self.alpha:
                 raise UserError(f"Its adapters need Lora.alpha={alpha}, not {self.alpha}.")
         return tensors
-
-
-def is_adapter(path: str) -> bool:
-    """Whether a dotted path is that of an adapter's matrix."""
-    return f".{path}".endswith((".lora.a", ".lora.b"))
 
 
 def _by_path(params: Any) -> dict[str, Any]:

@@ -11,10 +11,10 @@ import safetensors.numpy
 
 from kauldron_lite import kd
 from kauldron_lite._errors import UserError
-from kauldron_lite.nn import _gpt2
+from kauldron_lite.models import _gpt2
 from tests import toys
-from tests.nn import gpt2s
-from tests.nn.gpt2s import RECORDED, TOKENS, logits, tiny, weights
+from tests.models import gpt2s
+from tests.models.gpt2s import RECORDED, TOKENS, logits, tiny, weights
 
 XENT = kd.losses.SoftmaxCrossEntropyWithIntLabels()
 

@@ -8,7 +8,7 @@ from flax import linen as nn
 
 from kauldron_lite import kontext
 from kauldron_lite._errors import UserError, require_count
-from kauldron_lite.nn._mode import set_train_property
+from kauldron_lite.nn import set_train_property
 
 
 class Sampler(nn.Module):

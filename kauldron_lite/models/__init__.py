@@ -1,0 +1,11 @@
+"""Architectures with their weight layouts, LoRA and generation. They are public as `kd.nn.*`."""
+
+from kauldron_lite.models._classifiers import ConvNet as ConvNet
+from kauldron_lite.models._classifiers import Mlp as Mlp
+from kauldron_lite.models._gpt2 import Gpt2 as Gpt2
+from kauldron_lite.models._lora import Lora as Lora
+from kauldron_lite.models._sampler import Sampler as Sampler
+from kauldron_lite.models._tokenizers import Detokenize as Detokenize
+from kauldron_lite.models._tokenizers import Tokenize as Tokenize
+from kauldron_lite.models._vit import Vit as Vit
+from kauldron_lite.models._vit import VitEncoder as VitEncoder
