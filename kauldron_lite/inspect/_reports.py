@@ -11,9 +11,9 @@ from typing import Any
 
 from rich import box
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
+from kauldron_lite._tables import rich_table
 from kauldron_lite.inspect._comparison import MAX_POINTS, Column, Comparison, printable
 
 
@@ -24,14 +24,9 @@ def print_tables(comparison: Comparison) -> None:
     name_width = min(max(3, *(name.cell_len for name in names)), console.width // 2)
     for columns in comparison.progress + comparison.settings, comparison.results:
         for page in _pages(columns, comparison, console.width - name_width):
-            table = Table(
-                box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0)
-            )
-            table.add_column("run", width=name_width, overflow="fold")
-            for header, *_ in page:
-                table.add_column(header, overflow="fold")
-            for row in zip(names, *(cells for _, *cells in page), strict=True):
-                table.add_row(*row)
+            header, *rows = zip([Text("run"), *names], *page, strict=True)
+            table = rich_table(header, rows, box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0))
+            table.columns[0].width = name_width
             console.print(table, "")
     for note in comparison.notes():
         console.print(Text(printable(note)), soft_wrap=True)

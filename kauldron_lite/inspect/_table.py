@@ -1,16 +1,11 @@
 """A DataFrame that shows all of itself. Importing this module needs pandas."""
 
 import html
-import io
 import numbers
 from typing import Any
 
-import rich.box
-import rich.console
-import rich.table
-import rich.text
-
 from kauldron_lite._errors import import_extra
+from kauldron_lite._tables import format_table
 
 pd: Any = import_extra("pandas", extra="notebook")
 
@@ -19,18 +14,9 @@ class Table(pd.DataFrame):
     """Where pandas would cut rows, columns and cells short, this shows every line of each."""
 
     def __repr__(self) -> str:
-        table = rich.table.Table(box=rich.box.MARKDOWN, show_edge=False, pad_edge=False)
-        for name, side in zip(self.columns, self._sides(), strict=True):
-            table.add_column(rich.text.Text(str(name)), justify=side)
-        for row in self.itertuples(index=False):
-            table.add_row(*(rich.text.Text(_spell(cell)) for cell in row))
-        text = io.StringIO()
-        # No line is folded: in narrow columns, shapes and paths cannot be read.
-        console = rich.console.Console(
-            file=text, width=2**20, color_system=None, force_jupyter=False
-        )
-        console.print(table)
-        return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+        rows = ([_spell(cell) for cell in row] for row in self.itertuples(index=False))
+        right = [index for index, side in enumerate(self._sides()) if side == "right"]
+        return format_table([str(name) for name in self.columns], rows, right=right)
 
     def _repr_html_(self) -> str:
         styles = [f"text-align:{x};vertical-align:top;white-space:pre" for x in self._sides()]
@@ -43,7 +29,7 @@ class Table(pd.DataFrame):
         head = line("th", self.columns)
         return f'<table class="dataframe"><thead>{head}</thead><tbody>{body}</tbody></table>'
 
-    def _sides(self) -> list[Any]:
+    def _sides(self) -> list[str]:
         return ["right" if dtype.kind in "iuf" else "left" for dtype in self.dtypes]
 
 
