@@ -4,10 +4,11 @@ import contextlib
 import difflib
 import importlib
 import importlib.metadata
+import math
 import numbers
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -49,10 +50,44 @@ def suggest(name: object, choices: Iterable[object]) -> str:
     return f"The choices are {', '.join(map(repr, names[:_MAX_LISTED]))}{more}."
 
 
+def brief(value: Any, limit: int = 80) -> str:
+    """The start of a value's `repr`, on one line and without addresses."""
+    text = re.sub(r"\s+", " ", re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value)))
+    return text if len(text) <= limit else f"{text[:limit]}…"
+
+
+def require_kind(place: str, value: Any, kind: Any, example: str) -> None:
+    """Refuses anything but an instance of `kind`, which `example` describes to the user."""
+    if not isinstance(value, kind):
+        raise UserError(f"{place} must be {example}, not {brief(value)}.")
+
+
+def require_choice(place: str, value: Any, choices: Collection[Any]) -> None:
+    """Refuses anything but one of a few values."""
+    if value not in list(choices):  # A dict would ask the value for a hash.
+        raise UserError(f"{place} must be {' or '.join(map(repr, choices))}, not {brief(value)}.")
+
+
 def require_count(place: str, value: Any, *, least: int = 1) -> None:
     """Refuses anything but a whole number of `least` or more."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise UserError(f"{place} must be a whole number of {least} or more, not {value!r}.")
+
+
+def require_optional_counts(owner: Any, *fields: str, least: int = 1) -> None:
+    """Refuses each field of `owner` that is neither None nor a whole number of `least` or more."""
+    for field in fields:
+        if (value := getattr(owner, field)) is not None:
+            require_count(f"{type(owner).__name__}.{field}", value, least=least)
+
+
+def require_positive(place: str, value: Any, *, or_zero: bool = False) -> None:
+    """Refuses anything but a finite number above 0, or with `or_zero` also 0."""
+    is_array = getattr(value, "shape", None) == () and value.dtype.kind in "iuf"
+    is_number = is_array or (isinstance(value, numbers.Real) and not isinstance(value, bool))
+    if not (is_number and (0 < value < math.inf or (or_zero and value == 0))):
+        kind = "a number of 0 or more" if or_zero else "a positive number"
+        raise UserError(f"{place} must be {kind}, not {brief(value)}.")
 
 
 def require_folder_name(kind: str, name: Any) -> None:

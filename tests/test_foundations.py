@@ -9,7 +9,15 @@ import numpy as np
 import pytest
 
 from kauldron_lite import _tagged_json, kd
-from kauldron_lite._errors import UserError, import_extra, require_folder_name
+from kauldron_lite._errors import (
+    UserError,
+    import_extra,
+    require_choice,
+    require_folder_name,
+    require_kind,
+    require_optional_counts,
+    require_positive,
+)
 from kauldron_lite._inherit import Inheriting, fill, inherit
 from kauldron_lite._triggers import AnyOf, EveryNEpochs, EveryNSteps, Once
 
@@ -78,6 +86,41 @@ def test_only_windows_refuses_the_name_of_a_device(name, monkeypatch):
     require_folder_name("a thing", f"my_{name}")
     with pytest.raises(UserError, match="Windows keeps that name"):
         require_folder_name("a thing", name)
+
+
+@pytest.mark.parametrize("value", [0, -1, np.inf, np.nan, True, np.True_, "3", None, np.ones(1)])
+def test_what_is_no_positive_number_is_refused_by_name(value):
+    with pytest.raises(UserError, match=r"^seconds must be a positive number, not "):
+        require_positive("seconds", value)
+
+
+def test_any_type_of_scalar_can_be_positive():
+    for value in 1, 1e-30, np.float32(2), np.int8(2), jnp.float32(2):
+        require_positive("seconds", value)
+        require_positive("seconds", value * 0, or_zero=True)
+        with pytest.raises(UserError, match="a number of 0 or more"):
+            require_positive("seconds", -value, or_zero=True)
+
+
+@pytest.mark.parametrize(
+    ("check", "message"),
+    [
+        (
+            lambda: require_kind("a", object(), int, "whole"),
+            "a must be whole, not <object object>.",
+        ),
+        (lambda: require_kind("a", "x" * 99, int, "whole"), f"a must be whole, not '{'x' * 79}…."),
+        (lambda: require_choice("a", [], {"x": 1, "y": 2}), "a must be 'x' or 'y', not []."),
+        (
+            lambda: require_optional_counts(Part(seed=None, parts=0), "seed", "parts"),
+            "Part.parts must be a whole number of 1 or more, not 0.",
+        ),
+    ],
+)
+def test_a_refusal_names_the_place_and_the_value(check, message):
+    with pytest.raises(UserError) as caught:
+        check()
+    assert str(caught.value) == message
 
 
 def test_a_missing_extra_gives_the_install_command():

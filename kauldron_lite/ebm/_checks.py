@@ -26,18 +26,9 @@ def energies(energy_fn: EnergyFn, x: jax.Array) -> jax.Array:
     return energy.reshape(len(x)).astype(x.dtype)
 
 
-def require_positive(owner: Any, name: str, *, or_zero: bool = False) -> None:
-    """Refuses a field that is not a finite number above 0."""
-    value: Any = getattr(owner, name)
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not (is_number and (0 < value < math.inf or (or_zero and value == 0))):
-        kind = "a number of 0 or more" if or_zero else "a positive number"
-        raise UserError(f"{type(owner).__name__}.{name} must be {kind}, not {value!r}.")
-
-
-def require_range(owner: Any, name: str) -> None:
-    """Refuses a field that is not two finite numbers in order."""
-    ends = np.array(value := getattr(owner, name), object)
+def require_range(place: str, value: Any) -> None:
+    """Refuses anything but two finite numbers in order."""
+    ends = np.array(value, object)
     is_pair = ends.shape == (2,) and all(isinstance(end, numbers.Real) for end in ends)
     if not (is_pair and -math.inf < ends[0] < ends[1] < math.inf):
-        raise UserError(f"{type(owner).__name__}.{name} must be (low, high), not {value!r}.")
+        raise UserError(f"{place} must be (low, high), not {value!r}.")

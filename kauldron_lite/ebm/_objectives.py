@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from kauldron_lite import kontext
-from kauldron_lite._errors import UserError, require_count
-from kauldron_lite.ebm._checks import EnergyFn, energies, require_positive, require_range
+from kauldron_lite._errors import UserError, require_count, require_kind, require_positive
+from kauldron_lite.ebm._checks import EnergyFn, energies, require_range
 from kauldron_lite.ebm._samplers import Sampler, point_at, row_sums, where_rows
 from kauldron_lite.metrics import arrays
 from kauldron_lite.nn import set_train_property, train_property
@@ -33,9 +33,11 @@ class Objective(nn.Module, kw_only=True):
     is_training = train_property()
 
     def __post_init__(self) -> None:
-        self._require("energy", nn.Module, "an instance of a flax.linen.Module")
-        self._require("eval_sampler", Sampler | None, "like kd.ebm.Langevin(0.01, 1000)")
-        require_range(self, "start_range")
+        name, module = type(self).__name__, "an instance of a flax.linen.Module"
+        require_kind(f"{name}.energy", self.energy, nn.Module, module)
+        sampler = "like kd.ebm.Langevin(0.01, 1000)"
+        require_kind(f"{name}.eval_sampler", self.eval_sampler, Sampler | None, sampler)
+        require_range(f"{name}.start_range", self.start_range)
         super().__post_init__()
 
     @nn.compact
@@ -82,10 +84,6 @@ class Objective(nn.Module, kw_only=True):
             )
         return self.make_rng("default")
 
-    def _require(self, name: str, kind: Any, example: str) -> None:
-        if not isinstance(value := getattr(self, name), kind):
-            raise UserError(f"{type(self).__name__}.{name} must be {example}, not {value!r}.")
-
 
 class _Labelled(nn.Module):
     """Runs an energy at the path `label`, so that hooks and errors tell its uses apart."""
@@ -113,8 +111,9 @@ class ContrastiveDivergence(Objective, kw_only=True):
     energy_penalty: float = 0.0
 
     def __post_init__(self) -> None:
-        self._require("sampler", Sampler, "like kd.ebm.Langevin(0.01, 20)")
-        require_positive(self, "energy_penalty", or_zero=True)
+        name = type(self).__name__
+        require_kind(f"{name}.sampler", self.sampler, Sampler, "like kd.ebm.Langevin(0.01, 20)")
+        require_positive(f"{name}.energy_penalty", self.energy_penalty, or_zero=True)
         super().__post_init__()
 
     def _loss(self, x: jax.Array, energy: jax.Array) -> dict[str, jax.Array]:
@@ -146,7 +145,7 @@ class PersistentContrastiveDivergence(ContrastiveDivergence, kw_only=True):
 
     def __post_init__(self) -> None:
         require_count(f"{type(self).__name__}.buffer_size", self.buffer_size)
-        require_positive(self, "restart_prob", or_zero=True)
+        require_positive(f"{type(self).__name__}.restart_prob", self.restart_prob, or_zero=True)
         if self.restart_prob > 1:
             raise UserError(f"restart_prob must be from 0 to 1, not {self.restart_prob!r}.")
         super().__post_init__()
@@ -204,7 +203,7 @@ class DenoisingScoreMatching(Objective, kw_only=True):
     noise_std: float
 
     def __post_init__(self) -> None:
-        require_positive(self, "noise_std")
+        require_positive(f"{type(self).__name__}.noise_std", self.noise_std)
         super().__post_init__()
 
     def _loss(self, x: jax.Array, energy: jax.Array) -> dict[str, jax.Array]:

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from kauldron_lite import kontext, metrics, summaries
-from kauldron_lite._errors import UserError, require_count
+from kauldron_lite._errors import require_count, require_kind
 from kauldron_lite.ebm._checks import require_range
 from kauldron_lite.ebm._objectives import Objective
 from kauldron_lite.metrics import arrays
@@ -41,9 +41,9 @@ class EnergyLandscape(metrics.Metric):
     num_points: int = 1000
 
     def __post_init__(self) -> None:
-        if not isinstance(self.model, Objective | None):
-            raise UserError("EnergyLandscape.model must be an objective, as in cfg.ref.model.")
-        require_range(self, "extent")
+        example = "an objective, as in cfg.ref.model"
+        require_kind("EnergyLandscape.model", self.model, Objective | None, example)
+        require_range("EnergyLandscape.extent", self.extent)
         require_count("EnergyLandscape.resolution", self.resolution)
         require_count("EnergyLandscape.num_points", self.num_points)
 

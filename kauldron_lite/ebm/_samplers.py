@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kauldron_lite._errors import UserError, require_count
-from kauldron_lite.ebm._checks import EnergyFn, energies, require_positive, require_range
+from kauldron_lite._errors import UserError, require_count, require_positive
+from kauldron_lite.ebm._checks import EnergyFn, energies, require_range
 from kauldron_lite.metrics import arrays
 
 
@@ -55,7 +55,7 @@ class Sampler(abc.ABC):
     def __post_init__(self) -> None:
         require_count(f"{type(self).__name__}.num_steps", self.num_steps)
         if not callable(self.step_size):
-            require_positive(self, "step_size")
+            require_positive(f"{type(self).__name__}.step_size", self.step_size)
 
     def sample(self, energy_fn: EnergyFn, x0: Any, key: jax.Array) -> jax.Array:
         """Runs a chain from each row of `x0`, and returns where they end."""
@@ -123,11 +123,11 @@ class Langevin(Sampler):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_positive(self, "noise_scale", or_zero=True)
+        require_positive(f"{type(self).__name__}.noise_scale", self.noise_scale, or_zero=True)
         if self.clip_grad is not None:
-            require_positive(self, "clip_grad")
+            require_positive(f"{type(self).__name__}.clip_grad", self.clip_grad)
         if self.clip_range is not None:
-            require_range(self, "clip_range")
+            require_range(f"{type(self).__name__}.clip_range", self.clip_range)
 
     def _move(
         self, energy_fn: EnergyFn, point: Point, size: jax.Array, key: jax.Array

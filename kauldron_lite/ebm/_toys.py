@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kauldron_lite._errors import UserError, require_count
-from kauldron_lite.ebm._checks import require_positive
+from kauldron_lite._errors import UserError, require_count, require_positive
 from kauldron_lite.ebm._samplers import row_sums
 
 
@@ -68,7 +67,7 @@ class DoubleWell:
     barrier: float = 2.0
 
     def __post_init__(self) -> None:
-        require_positive(self, "barrier")
+        require_positive(f"{type(self).__name__}.barrier", self.barrier)
 
     def __call__(self, x: Any) -> jax.Array:
         return self.barrier * row_sums((jnp.square(x) - 1) ** 2)
@@ -85,7 +84,7 @@ class _Points(abc.ABC):
     def __post_init__(self) -> None:
         require_count(f"{type(self).__name__}.num_examples", self.num_examples)
         require_count(f"{type(self).__name__}.seed", self.seed, least=0)
-        require_positive(self, "noise_std", or_zero=True)
+        require_positive(f"{type(self).__name__}.noise_std", self.noise_std, or_zero=True)
 
     def __call__(self) -> dict[str, np.ndarray]:
         rng = np.random.RandomState(self.seed)  # Unlike Generator, the same in every NumPy.

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from kauldron_lite import kontext
-from kauldron_lite._errors import UserError, require_count
+from kauldron_lite._errors import require_count, require_positive
 from kauldron_lite.metrics._arrays import InputError, same_shape, to_unit_range
 from kauldron_lite.metrics._metric import Metric
 from kauldron_lite.metrics._state import AverageState
@@ -55,8 +55,7 @@ class Ssim(_ImageMetric):
 
     def __post_init__(self) -> None:
         require_count("Ssim.filter_size", self.filter_size)
-        if not self.filter_sigma > 0:
-            raise UserError(f"Ssim.filter_sigma must be above 0, not {self.filter_sigma}.")
+        require_positive("Ssim.filter_sigma", self.filter_sigma)
 
     def get_state(self, pred: Any, target: Any, mask: Any = None) -> AverageState:
         x, y = self._unit_images(pred, target)

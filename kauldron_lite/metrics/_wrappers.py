@@ -8,7 +8,7 @@ import flax.struct
 import jax
 
 from kauldron_lite import kontext
-from kauldron_lite._errors import UserError
+from kauldron_lite._errors import require_kind
 from kauldron_lite.metrics._arrays import InputError
 from kauldron_lite.metrics._metric import Metric
 from kauldron_lite.metrics._state import State
@@ -45,8 +45,7 @@ class _Wrapper(Metric):
     State = _TreeState
 
     def __post_init__(self) -> None:
-        if not isinstance(self.metric, Metric):
-            raise UserError(f"{type(self).__name__}.metric must be a Metric, not {self.metric!r}.")
+        require_kind(f"{type(self).__name__}.metric", self.metric, Metric, "a Metric")
 
     def __kontext_keys__(self) -> dict[str, Any]:
         return kontext.get_keypaths(self.metric)

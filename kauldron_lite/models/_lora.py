@@ -13,7 +13,7 @@ import numpy as np
 from flax import linen as nn
 from flax import traverse_util
 
-from kauldron_lite._errors import UserError, require_count, suggest
+from kauldron_lite._errors import UserError, require_count, require_positive, suggest
 from kauldron_lite._hub import read_json
 from kauldron_lite.nn import Wrapper, is_adapter
 
@@ -41,8 +41,7 @@ class Lora(Wrapper):
 
     def __post_init__(self) -> None:
         require_count("Lora.rank", self.rank)
-        if not self.alpha > 0:
-            raise UserError(f"Lora.alpha must be above 0, not {self.alpha}.")
+        require_positive("Lora.alpha", self.alpha)
         try:
             re.compile(self.layers)
         except (re.error, TypeError):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 
 from kauldron_lite import kontext
-from kauldron_lite._errors import UserError, require_count
+from kauldron_lite._errors import UserError, require_count, require_optional_counts
 from kauldron_lite.nn import set_train_property
 
 
@@ -31,7 +31,7 @@ class Sampler(nn.Module):
 
     def __post_init__(self) -> None:
         require_count("Sampler.num_tokens", self.num_tokens)
-        require_count("Sampler.top_k", 1 if self.top_k is None else self.top_k)
+        require_optional_counts(self, "top_k")
         if not self.temperature >= 0:
             raise UserError(f"Sampler.temperature must be 0 or more, not {self.temperature}.")
         super().__post_init__()

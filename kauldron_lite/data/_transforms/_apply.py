@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from kauldron_lite._errors import UserError
+from kauldron_lite._errors import UserError, require_kind
 from kauldron_lite.data._arrays import as_arrays, is_ragged, stack
 
 
@@ -24,8 +24,7 @@ def kind_of(transform: Any) -> str:
 
 
 def as_list(transforms: Any) -> list[Any]:
-    if not isinstance(transforms, Sequence | Mapping):
-        raise UserError(f"`transforms` must be a list or a dict of transforms, not {transforms!r}.")
+    require_kind("`transforms`", transforms, Sequence | Mapping, "a list or a dict of transforms")
     return list(transforms.values() if isinstance(transforms, Mapping) else transforms)
 
 

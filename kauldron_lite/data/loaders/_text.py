@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from kauldron_lite._errors import UserError, located, require_count
+from kauldron_lite._errors import UserError, located, require_count, require_optional_counts
 from kauldron_lite.data.loaders._files import MAX_BYTES, PathLike, read_utf8, reading, require_size
 
 
@@ -32,7 +32,7 @@ class TextWindows:
 
     def __post_init__(self) -> None:
         require_count("TextWindows.length", self.length)
-        require_count("TextWindows.stride", 1 if self.stride is None else self.stride)
+        require_optional_counts(self, "stride")
 
     @property
     def overlap(self) -> int:
