@@ -1,12 +1,17 @@
 """Configs that read as constructor calls, and stay editable until they are resolved."""
 
 from kauldron_lite._errors import explain_missing_names
-from kauldron_lite.konfig._config import ConfigDict, ConfigDictLike, ref_copy
+from kauldron_lite.konfig._config import (
+    ConfigDict,
+    ConfigDictLike,
+    ref_copy,
+    register_default_values,
+)
+from kauldron_lite.konfig._differences import differences as differences
 from kauldron_lite.konfig._display import for_notebook as for_notebook
 from kauldron_lite.konfig._files import ConfigFile as ConfigFile
-from kauldron_lite.konfig._imports import imports, mock_modules, register_default_values
+from kauldron_lite.konfig._imports import imports, mock_modules
 from kauldron_lite.konfig._json import CONFIG_MODULE_PREFIX as CONFIG_MODULE_PREFIX
-from kauldron_lite.konfig._json import differences as differences
 from kauldron_lite.konfig._literals import FlagText as FlagText
 from kauldron_lite.konfig._nodes import redefined_classes as redefined_classes
 from kauldron_lite.konfig._overrides import apply_overrides as apply_overrides

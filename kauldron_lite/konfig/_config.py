@@ -1,19 +1,26 @@
-"""The config: a mutable tree of fields and constructor calls."""
+"""The config: a mutable tree of fields, imported names, and the calls of those names."""
 
+import copy
 import reprlib
-import textwrap
-from collections.abc import Mapping
-from typing import Annotated, Any, TypeAlias, TypeVar
+import sys
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, NoReturn, TypeAlias, TypeVar
 
 import ml_collections
 
-from kauldron_lite._errors import suggest
-from kauldron_lite.konfig import _nodes
-from kauldron_lite.konfig._nodes import QUALNAME
-from kauldron_lite.konfig._refs import Placeholder, Ref, evaluate, evaluate_within, look_up
+from kauldron_lite._errors import UserError, suggest
+from kauldron_lite.konfig import _display, _json, _nodes
+from kauldron_lite.konfig._nodes import QUALNAME, identity, short_name
+from kauldron_lite.konfig._refs import (
+    ARITHMETIC,
+    Placeholder,
+    Ref,
+    evaluate,
+    evaluate_within,
+    look_up,
+)
 
 _T = TypeVar("_T")
-_LINE_LENGTH = 72
 
 ConfigDictLike: TypeAlias = Annotated[_T, "a config that resolves to this type"]
 
@@ -45,16 +52,12 @@ class ConfigDict(ml_collections.ConfigDict):
 
     def to_json(self, **dumps_kwargs: Any) -> str:  # type: ignore[override]
         """Strict JSON, with references replaced by their values."""
-        from kauldron_lite.konfig._json import to_json
-
-        return to_json(self, **dumps_kwargs)
+        return _json.to_json(self, **dumps_kwargs)
 
     @staticmethod
     def from_json(text: str) -> "ConfigDict":
         """Reads what `to_json` wrote. Nothing is imported until the config is resolved."""
-        from kauldron_lite.konfig._json import from_json
-
-        return from_json(text)
+        return _json.from_json(text, new_config=ConfigDict, new_name=Name)
 
     def __getattribute__(self, name: str) -> Any:
         if not name.startswith("_") and name in self:
@@ -90,18 +93,12 @@ class ConfigDict(ml_collections.ConfigDict):
 
     @reprlib.recursive_repr()
     def __repr__(self) -> str:
-        if QUALNAME not in self:
-            fields = _nodes.children(self).items()
-            return bracket("{", [f"{k!r}: {_spell(v)}" for k, v in fields], "}")
-        start, arguments, end = call_parts(self)
-        return bracket(start, [label + _spell(value) for label, value in arguments], end)
+        return _display.as_code(self)
 
     __str__ = __repr__
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
-        from kauldron_lite.konfig._display import for_notebook
-
-        return for_notebook(self)
+        return _display.for_notebook(self)
 
     def _no_field(self, key: Any) -> str:
         return f"The config has no field {key!r}. {suggest(key, set(self) - {QUALNAME})}"
@@ -109,22 +106,74 @@ class ConfigDict(ml_collections.ConfigDict):
 
 Mapping.register(ConfigDict)
 
-
-def positions(call: Any) -> list[str]:
-    """The fields of a constructor call that are its positional arguments."""
-    return sorted((key for key in call if str(key).isdecimal()), key=int)
+_DEFAULTS: dict[str, ConfigDict] = {}
 
 
-def call_parts(call: Any) -> tuple[str, list[tuple[str, Any]], str]:
-    """A constructor call's opening, its labelled arguments and its closing."""
-    fields = _nodes.children(call)
-    name, args = short_name(fields.pop(QUALNAME)), [("", fields.pop(k)) for k in positions(call)]
-    return f"{name}(", args + [(f"{key}=", value) for key, value in fields.items()], ")"
+class Name(_nodes.Importable):
+    """Something importable, as `module:attribute`. `modules` are submodules that lie below it."""
+
+    def __init__(self, qualname: str, modules: tuple[str, ...] = ()) -> None:
+        self.__qualname__, self.__modules = qualname, modules
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") and name.endswith("_"):
+            raise AttributeError(name)
+        dotted = f"{self.__qualname__}.{name}"
+        if identity(dotted) == "konfig":
+            return sys.modules["kauldron_lite.konfig"]
+        if ":" in dotted or any(f"{module}.".startswith(f"{dotted}.") for module in self.__modules):
+            return Name(dotted, self.__modules)
+        return Name(f"{self.__qualname__}:{name}")
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> ConfigDict:
+        cfg = copy.deepcopy(_DEFAULTS.get(identity(self.__qualname__), ConfigDict()))
+        positional = {str(position): arg for position, arg in enumerate(args)}
+        for key, value in {QUALNAME: self.__qualname__, **positional, **kwargs}.items():
+            cfg[key] = value
+        return cfg
+
+    def __getitem__(self, key: Any) -> ConfigDict:
+        return Name("operator:getitem")(self, key)
+
+    def __neg__(self) -> ConfigDict:
+        return Name("operator:neg")(self)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Name) and repr(self) == repr(other)
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
+
+    def __repr__(self) -> str:
+        return short_name(self.__qualname__)
+
+    def __mro_entries__(self, *_: Any) -> NoReturn:
+        raise UserError(
+            f"{self!r} was imported inside `with konfig.imports():`, so it can only be called or "
+            "passed on. To subclass it or to run it, import it outside that block."
+        )
+
+    __iter__ = __mro_entries__
 
 
-def short_name(qualname: str) -> str:
-    """`kauldron_lite.kd:train.Trainer` as a config spells it: `kd.train.Trainer`."""
-    return qualname.replace(":", ".").rstrip(".").removeprefix("kauldron_lite.")
+def _operator(name: str, *, reflected: bool) -> Callable[[Name, Any], ConfigDict]:
+    fn = Name(f"operator:__{name}__")
+    return lambda self, other: fn(other, self) if reflected else fn(self, other)
+
+
+for _name in ARITHMETIC:
+    setattr(Name, f"__{_name}__", _operator(_name, reflected=False))
+    setattr(Name, f"__r{_name}__", _operator(_name, reflected=True))
+
+
+def register_default_values(default_values: Any) -> None:
+    """Makes every later call of the same constructor in a config start from these fields."""
+    if not _nodes.is_call(default_values):
+        raise UserError(
+            "register_default_values takes a call of something imported inside "
+            f"`with konfig.imports():`, not {default_values!r}."
+        )
+    _DEFAULTS[identity(default_values[QUALNAME])] = copy.deepcopy(default_values)
 
 
 def snapshot(value: Any, memo: dict[int, Any]) -> Any:
@@ -174,18 +223,3 @@ def _itself(value: _T) -> _T:
 
 def _values(node: Any) -> dict[Any, Any]:
     return {key: evaluate_within(child, {}) for key, child in _nodes.children(node).items()}
-
-
-def _spell(value: Any) -> str:
-    if type(value) is list:
-        return bracket("[", [_spell(item) for item in value], "]")
-    if type(value) is tuple and "\n" in repr(value):
-        return bracket("(", [_spell(item) for item in value], ")")
-    return repr(value)
-
-
-def bracket(start: str, items: list[str], end: str) -> str:
-    line = f"{start}{', '.join(items)}{end}"
-    if len(line) <= _LINE_LENGTH and "\n" not in line:
-        return line
-    return "\n".join([start, *(textwrap.indent(f"{item},", "    ") for item in items), end])

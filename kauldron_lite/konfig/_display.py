@@ -1,16 +1,27 @@
-"""A config, or an object built from one, as a notebook shows it."""
+"""A config, or an object built from one, as text and as a notebook shows it."""
 
 import dataclasses
 import html
 import os
+import re
+import textwrap
 from collections.abc import Mapping
 from typing import Any
 
 from kauldron_lite.konfig import _nodes
-from kauldron_lite.konfig._config import bracket, call_parts
+from kauldron_lite.konfig._nodes import QUALNAME, positions, short_name
 
+_LINE_LENGTH = 72
 _MAX_ITEMS = 100
 _MAX_DEPTH = 12
+
+
+def as_code(cfg: Any) -> str:
+    """A config in full, as its file could have spelt it."""
+    if QUALNAME not in cfg:
+        return _bracket("{", [f"{k!r}: {_spell(v)}" for k, v in _nodes.children(cfg).items()], "}")
+    start, arguments, end = _call_parts(cfg)
+    return _bracket(start, [label + _spell(value) for label, value in arguments], end)
 
 
 def for_notebook(value: Any) -> dict[str, str]:
@@ -30,7 +41,7 @@ def as_text(value: Any, depth: int = 0) -> str:
     start, items, end = parts
     shown = items[: _MAX_ITEMS if depth < _MAX_DEPTH else 0]
     texts = [label + as_text(item, depth + 1) for label, item in shown]
-    return bracket(start, texts + ["…"] * (len(shown) < len(items)), end)
+    return _bracket(start, texts + ["…"] * (len(shown) < len(items)), end)
 
 
 def as_html(value: Any) -> str:
@@ -49,7 +60,7 @@ def _parts(value: Any) -> tuple[str, list[tuple[str, Any]], str] | None:
     """A container's opening, its labelled items and its closing."""
     items = _nodes.children(value)
     if _nodes.is_call(value):
-        return call_parts(value)
+        return _call_parts(value)
     if _nodes.is_dict(value) or isinstance(value, Mapping):
         return "{", [(f"{key!r}: ", item) for key, item in (items or value).items()], "}"
     if _nodes.is_record(value):
@@ -79,3 +90,31 @@ def _leaf(value: Any) -> str:
         return f"{getattr(value, 'dtype', type(value).__name__)}{list(shape)}"
     text = repr(os.fspath(value) if isinstance(value, os.PathLike) else value)
     return getattr(value, "__name__", text if len(text) <= 200 else f"{text[:200]}…")
+
+
+def _call_parts(call: Any) -> tuple[str, list[tuple[str, Any]], str]:
+    """A constructor call's opening, its labelled arguments and its closing."""
+    fields = _nodes.children(call)
+    name, args = short_name(fields.pop(QUALNAME)), [("", fields.pop(k)) for k in positions(call)]
+    return f"{name}(", args + [(f"{key}=", value) for key, value in fields.items()], ")"
+
+
+def _spell(value: Any) -> str:
+    if type(value) is list:
+        return _bracket("[", [_spell(item) for item in value], "]")
+    if type(value) is tuple and "\n" in repr(value):
+        return _bracket("(", [_spell(item) for item in value], ")")
+    return repr(value)
+
+
+def _bracket(start: str, items: list[str], end: str) -> str:
+    line = f"{start}{', '.join(items)}{end}"
+    if len(line) <= _LINE_LENGTH and "\n" not in line:
+        return line
+    return "\n".join([start, *(textwrap.indent(f"{item},", "    ") for item in items), end])
+
+
+def one_line(text: str) -> str:
+    """What `as_code` has spread over several lines, on one."""
+    text = re.sub(r"(?<=[(\[{])\n *|,?\n *(?=[)\]}])", "", text)
+    return re.sub(r"\n *", " ", text)

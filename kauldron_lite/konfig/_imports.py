@@ -1,84 +1,18 @@
-"""Stand-ins for imported names, whose calls build a config in place of an object."""
+"""Imports that give stand-ins while a config is written, and real objects when it is resolved."""
 
 import builtins
 import contextlib
-import copy
 import importlib
 import importlib.util
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any
 
 from kauldron_lite._errors import UserError, suggest
-from kauldron_lite.konfig import _nodes
-from kauldron_lite.konfig._config import ConfigDict, short_name
-from kauldron_lite.konfig._nodes import QUALNAME
-from kauldron_lite.konfig._refs import ARITHMETIC, placeholder, required
-
-_DEFAULTS: dict[str, ConfigDict] = {}
-
-
-class Name(_nodes.Deferred):
-    """Something importable, as `module:attribute`. `modules` are submodules that lie below it."""
-
-    def __init__(self, qualname: str, modules: tuple[str, ...] = ()) -> None:
-        self.__qualname__, self.__modules = qualname, modules
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") and name.endswith("_"):
-            raise AttributeError(name)
-        dotted = f"{self.__qualname__}.{name}"
-        if identity(dotted) == "konfig":
-            return sys.modules["kauldron_lite.konfig"]
-        if ":" in dotted or any(f"{module}.".startswith(f"{dotted}.") for module in self.__modules):
-            return Name(dotted, self.__modules)
-        return Name(f"{self.__qualname__}:{name}")
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> ConfigDict:
-        cfg = copy.deepcopy(_DEFAULTS.get(identity(self.__qualname__), ConfigDict()))
-        positional = {str(position): arg for position, arg in enumerate(args)}
-        for key, value in {QUALNAME: self.__qualname__, **positional, **kwargs}.items():
-            cfg[key] = value
-        return cfg
-
-    def __getitem__(self, key: Any) -> ConfigDict:
-        return Name("operator:getitem")(self, key)
-
-    def __neg__(self) -> ConfigDict:
-        return Name("operator:neg")(self)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Name) and repr(self) == repr(other)
-
-    def __hash__(self) -> int:
-        return hash(repr(self))
-
-    def __repr__(self) -> str:
-        return short_name(self.__qualname__)
-
-    def __mro_entries__(self, *_: Any) -> NoReturn:
-        raise UserError(
-            f"{self!r} was imported inside `with konfig.imports():`, so it can only be called or "
-            "passed on. To subclass it or to run it, import it outside that block."
-        )
-
-    __iter__ = __mro_entries__
-
-
-def _operator(name: str, *, reflected: bool) -> Callable[[Name, Any], ConfigDict]:
-    fn = Name(f"operator:__{name}__")
-    return lambda self, other: fn(other, self) if reflected else fn(self, other)
-
-
-for _name in ARITHMETIC:
-    setattr(Name, f"__{_name}__", _operator(_name, reflected=False))
-    setattr(Name, f"__r{_name}__", _operator(_name, reflected=True))
-
-
-def identity(qualname: str) -> str:
-    """The same for `kauldron_lite.kd:train.Trainer` and `kauldron_lite.train:Trainer`."""
-    return short_name(qualname).removeprefix("kd.")
+from kauldron_lite.konfig._config import Name, register_default_values
+from kauldron_lite.konfig._nodes import identity, short_name
+from kauldron_lite.konfig._refs import placeholder, required
 
 
 @contextlib.contextmanager
@@ -141,16 +75,6 @@ def mock_modules() -> Iterator[None]:
         yield
     finally:
         scope.update({name: modules[name] for name in modules if isinstance(scope.get(name), Name)})
-
-
-def register_default_values(default_values: Any) -> None:
-    """Makes every later call of the same constructor in a config start from these fields."""
-    if not _nodes.is_call(default_values):
-        raise UserError(
-            "register_default_values takes a call of something imported inside "
-            f"`with konfig.imports():`, not {default_values!r}."
-        )
-    _DEFAULTS[identity(default_values[QUALNAME])] = copy.deepcopy(default_values)
 
 
 def import_name(qualname: str) -> Any:

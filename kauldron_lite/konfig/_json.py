@@ -8,22 +8,22 @@ import operator
 import os
 import re
 import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 
 from kauldron_lite import kontext
 from kauldron_lite._errors import UserError
 from kauldron_lite.konfig import _nodes
-from kauldron_lite.konfig._config import ConfigDict
-from kauldron_lite.konfig._imports import Name, identity
+from kauldron_lite.konfig._display import one_line
 from kauldron_lite.konfig._nodes import QUALNAME
 from kauldron_lite.konfig._refs import Placeholder, evaluate, evaluate_within, required
 
 CONFIG_MODULE_PREFIX = "_config_file_"
 """Starts the module name of a loaded config file, which no other process can import."""
 
+_Config = TypeVar("_Config")
 _MARKS = {
     "__const__",
     "__description__",
@@ -53,28 +53,18 @@ class Description(_nodes.Deferred):
         return self.text
 
 
-def to_json(cfg: ConfigDict, **dumps_kwargs: Any) -> str:
+def to_json(cfg: Any, **dumps_kwargs: Any) -> str:
     return json.dumps(_Encoder().encode(cfg), **{"indent": 2, **dumps_kwargs}, allow_nan=False)
 
 
-def from_json(text: str) -> ConfigDict:
-    shared: dict[Any, ConfigDict] = {}
+def from_json(text: str, *, new_config: type[_Config], new_name: Callable[[str], Any]) -> _Config:
     try:
-        cfg = json.loads(text, object_hook=lambda fields: _decode(fields, shared))
+        cfg = json.loads(text, object_hook=_Decoder(new_config, new_name).decode)
     except (ValueError, TypeError, RecursionError) as error:
         raise UserError(f"This is not a config in JSON: {error}") from None
-    if not isinstance(cfg, ConfigDict):
+    if not isinstance(cfg, new_config):
         raise UserError(f"A config in JSON is an object, not {text[:40]!r}.")
     return cfg
-
-
-def differences(old_json: str, new_json: str) -> list[tuple[str, str, str]]:
-    """Where two configs in JSON differ: the path, and each value as one line of text.
-
-    >>> differences('{"aux": {"lr": 0.1}}', '{"aux": {"lr": 0.2}, "name": "b"}')
-    [('aux.lr', '0.1', '0.2'), ('name', '<not set>', "'b'")]
-    """
-    return list(_differences(from_json(old_json), from_json(new_json), ()))
 
 
 class _Encoder:
@@ -91,7 +81,7 @@ class _Encoder:
             items = [self.encode(item) for item in value]
             return items if isinstance(value, list) else {"__tuple__": items}
         match value:
-            case Name():
+            case _nodes.Importable():
                 return {"__const__": value.__qualname__}
             case Placeholder():
                 return {"__required__": True} if value.required else None
@@ -106,16 +96,19 @@ class _Encoder:
             case os.PathLike() | kontext.Path() | kontext.PathBuilder():
                 return str(value)
             case np.dtype():
-                return self.encode(Name("numpy:dtype")(value.name))
+                return self._encode_call("numpy:dtype", value.name)
             case slice():
-                return self.encode(Name("builtins:slice")(value.start, value.stop, value.step))
+                return self._encode_call("builtins:slice", value.start, value.stop, value.step)
             case set() | frozenset():
-                return self.encode(
-                    Name(f"builtins:{type(value).__name__}")(sorted(value, key=repr))
+                return self._encode_call(
+                    f"builtins:{type(value).__name__}", sorted(value, key=repr)
                 )
         # An address would make every launch look like a changed config.
         text = re.sub(r" at 0x[0-9a-fA-F]+", "", repr(evaluate_within(value, self._refs)))
-        return {"__description__": _one_line(text)}
+        return {"__description__": one_line(text)}
+
+    def _encode_call(self, qualname: str, *args: Any) -> dict[str, Any]:
+        return {QUALNAME: qualname} | {str(i): self.encode(arg) for i, arg in enumerate(args)}
 
     def _encode_dict(self, node: Any) -> dict[str, Any]:
         if id(node) in self._calls:  # A shared call is written in full each time, under one id.
@@ -152,42 +145,25 @@ def _importable_name(value: Any) -> str | None:
     return f"{module}:{name}" if found is value and not is_script else None
 
 
-def _decode(fields: dict[str, Any], shared: dict[Any, ConfigDict]) -> Any:
-    match fields:
-        case {"__const__": str(qualname)}:
-            module, colon, attribute = qualname.partition(":")
-            return Name(_MOVED_MODULES.get(module, module) + colon + attribute)
-        case {"__description__": text}:
-            return Description(text)
-        case {"__float__": text}:
-            return float(text)
-        case {"__required__": _}:
-            return required()
-        case {"__tuple__": items}:
-            return tuple(items)
-    number = fields.pop("__id__", None)
-    cfg = ConfigDict(dict(fields.get("__items__", fields)))
-    return cfg if number is None else shared.setdefault(number, cfg)
+@dataclasses.dataclass
+class _Decoder:
+    new_config: Callable[[dict[Any, Any]], Any]
+    new_name: Callable[[str], Any]
+    shared: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
-
-def _differences(old: Any, new: Any, path: tuple[Any, ...]) -> Iterator[tuple[str, str, str]]:
-    olds, news = _nodes.children(old), _nodes.children(new)
-    if _nodes.is_dict(old) and _nodes.is_dict(new):
-        comparable = identity(olds.pop(QUALNAME, "")) == identity(news.pop(QUALNAME, ""))
-        # Only here does the order of keywords matter: it is the order of the optimizer's steps.
-        if _nodes.is_call(old) and old[QUALNAME].endswith("named_chain"):
-            comparable &= list(olds) == list(news)
-    else:
-        comparable = _nodes.is_sequence(old) and type(old) is type(new) and len(old) == len(new)
-    if comparable:
-        unset = Description("<not set>")
-        for key in olds | news:
-            yield from _differences(olds.get(key, unset), news.get(key, unset), (*path, key))
-    elif repr(old) != repr(new):
-        where = _nodes.place(path).removeprefix("cfg.")
-        yield where, _one_line(repr(old)), _one_line(repr(new))
-
-
-def _one_line(text: str) -> str:
-    text = re.sub(r"(?<=[(\[{])\n *|,?\n *(?=[)\]}])", "", text)
-    return re.sub(r"\n *", " ", text)
+    def decode(self, fields: dict[str, Any]) -> Any:
+        match fields:
+            case {"__const__": str(qualname)}:
+                module, colon, attribute = qualname.partition(":")
+                return self.new_name(_MOVED_MODULES.get(module, module) + colon + attribute)
+            case {"__description__": text}:
+                return Description(text)
+            case {"__float__": text}:
+                return float(text)
+            case {"__required__": _}:
+                return required()
+            case {"__tuple__": items}:
+                return tuple(items)
+        number = fields.pop("__id__", None)
+        cfg = self.new_config(dict(fields.get("__items__", fields)))
+        return cfg if number is None else self.shared.setdefault(number, cfg)

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kauldron_lite._errors import UserError
-from kauldron_lite.konfig._imports import Name
+from kauldron_lite.konfig._config import Name
 from kauldron_lite.konfig._refs import Placeholder
 
 _WORDS = {"true": True, "false": False, "inf": math.inf, "nan": math.nan}

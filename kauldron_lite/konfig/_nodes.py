@@ -17,6 +17,12 @@ class Deferred:
     """Base of what stands in for a value until the config is resolved."""
 
 
+class Importable(Deferred):
+    """Base of what stands in for the object that its `__qualname__` names."""
+
+    __qualname__: str
+
+
 def is_dict(node: Any) -> bool:
     return isinstance(node, dict | ml_collections.ConfigDict)
 
@@ -98,3 +104,18 @@ def place(path: tuple[Any, ...]) -> str:
     """A path as the command line spells it, such as `cfg.model.layers[0]`."""
     parts = (int(part) if isinstance(part, str) and part.isdecimal() else part for part in path)
     return str(kontext.Path("cfg", *parts))
+
+
+def positions(call: Any) -> list[str]:
+    """The fields of a constructor call that are its positional arguments."""
+    return sorted((key for key in call if str(key).isdecimal()), key=int)
+
+
+def short_name(qualname: str) -> str:
+    """`kauldron_lite.kd:train.Trainer` as a config spells it: `kd.train.Trainer`."""
+    return qualname.replace(":", ".").rstrip(".").removeprefix("kauldron_lite.")
+
+
+def identity(qualname: str) -> str:
+    """The same for `kauldron_lite.kd:train.Trainer` and `kauldron_lite.train:Trainer`."""
+    return short_name(qualname).removeprefix("kd.")

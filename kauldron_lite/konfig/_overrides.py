@@ -8,10 +8,10 @@ from typing import Any
 from kauldron_lite import kontext
 from kauldron_lite._errors import UserError, suggest
 from kauldron_lite.konfig import _nodes
-from kauldron_lite.konfig._config import ConfigDict, positions
+from kauldron_lite.konfig._config import ConfigDict
 from kauldron_lite.konfig._imports import import_name
 from kauldron_lite.konfig._literals import FlagText, declared_types, parse
-from kauldron_lite.konfig._nodes import QUALNAME, place
+from kauldron_lite.konfig._nodes import QUALNAME, place, positions
 from kauldron_lite.konfig._refs import evaluate
 from kauldron_lite.konfig._resolve import blame, keywords_of
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from kauldron_lite._errors import UserError, located, suggest
 from kauldron_lite.konfig import _nodes
-from kauldron_lite.konfig._config import positions, short_name
-from kauldron_lite.konfig._imports import Name, import_name
+from kauldron_lite.konfig._config import Name
+from kauldron_lite.konfig._imports import import_name
 from kauldron_lite.konfig._json import Description
-from kauldron_lite.konfig._nodes import QUALNAME, place
+from kauldron_lite.konfig._nodes import QUALNAME, place, positions, short_name
 from kauldron_lite.konfig._refs import Placeholder, evaluate
 
 _Path = tuple[Any, ...]
