@@ -111,7 +111,8 @@ class Nnx(nnx.bridge.ToLinen):
         return nn.Module.__getattr__(self, name)
 
     @nn.nowrap
-    def _shown_name(self) -> str:
+    def __shown_name__(self) -> str:
+        """What `kd.inspect` calls this layer."""
         return getattr(self.source, "__name__", "NNX")
 
     @property

@@ -105,7 +105,7 @@ def _layers(trainer: Trainer) -> dict[tuple[str, ...], _Layer]:
 
 def _name(module: Any) -> str:
     """That of its class, or of the NNX class that it wraps."""
-    return module._shown_name() if hasattr(module, "_shown_name") else type(module).__name__
+    return module.__shown_name__() if hasattr(module, "__shown_name__") else type(module).__name__
 
 
 def _arrays(tree: Any, name: str = "") -> str:

@@ -30,7 +30,7 @@ def apply_overrides(cfg: ConfigDict, overrides: Mapping[str, Any]) -> None:
         pattern = kontext.Path.from_str(text)
         if not pattern.parts or any(isinstance(part, slice | list) for part in pattern.parts):
             raise UserError(f"An override needs a path of names and indices, not {text!r}.")
-        for path in _expand(cfg, pattern) if pattern._has_wildcard else [pattern]:
+        for path in _expand(cfg, pattern) if kontext.has_wildcard(pattern) else [pattern]:
             _assign(cfg, (), path.parts, value)
 
 

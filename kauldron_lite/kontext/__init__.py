@@ -14,6 +14,7 @@ from kauldron_lite.kontext._keys import (
 )
 from kauldron_lite.kontext._path import Path
 from kauldron_lite.kontext._path import dotted as dotted
+from kauldron_lite.kontext._path import has_wildcard as has_wildcard
 from kauldron_lite.kontext._trees import MissingPathError as MissingPathError
 from kauldron_lite.kontext._trees import filter_by_path, flatten_with_path, get_by_path, set_by_path
 from kauldron_lite.kontext._trees import find_paths as find_paths

@@ -43,11 +43,6 @@ class Path:
         """Converts a key path of `jax.tree_util`."""
         return cls(*map(_from_jax_key, jax_path))
 
-    @property
-    def _has_wildcard(self) -> bool:
-        """Whether the path can match several places."""
-        return any(isinstance(part, Wildcard) for part in self.parts)
-
     def __str__(self) -> str:
         return "".join(map(_spell, self.parts)).removeprefix(".")
 
@@ -59,6 +54,11 @@ class Path:
 
     def __hash__(self) -> int:
         return hash(str(self))
+
+
+def has_wildcard(path: Path) -> bool:
+    """Whether the path can match several places."""
+    return any(isinstance(part, Wildcard) for part in path.parts)
 
 
 def dotted(jax_path: Any) -> str:

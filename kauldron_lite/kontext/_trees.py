@@ -10,7 +10,7 @@ import numpy as np
 
 from kauldron_lite._errors import UserError, suggest
 from kauldron_lite.kontext._builder import PathBuilder
-from kauldron_lite.kontext._path import Path, Wildcard
+from kauldron_lite.kontext._path import Path, Wildcard, has_wildcard
 
 PathLike = str | tuple[Any, ...] | Path
 _Parts = tuple[Any, ...]
@@ -49,7 +49,7 @@ def find_paths(obj: Any, path: PathLike) -> list[Path]:
         if not any(match[: len(outer)] == outer for outer in found):
             found = [inner for inner in found if inner[: len(match)] != match] + [match]
     if not found:
-        if not Path(*parts)._has_wildcard:
+        if not has_wildcard(Path(*parts)):
             get_by_path(obj, parts)
         hint = suggest(Path(*parts), _named_like(obj, parts[-1]) or _all_paths(obj))
         raise MissingPathError(f"Nothing matches {str(Path(*parts))!r}. {hint}")
@@ -59,7 +59,7 @@ def find_paths(obj: Any, path: PathLike) -> list[Path]:
 def set_by_path(obj: Any, path: PathLike, value: Any) -> list[str]:
     """Changes `obj` in place and returns the paths that were set. A wildcard adds no new key."""
     pattern = Path(*_parts(path))
-    paths = find_paths(obj, pattern) if pattern._has_wildcard else [pattern]
+    paths = find_paths(obj, pattern) if has_wildcard(pattern) else [pattern]
     for target in paths:
         _set(obj, target.parts, value)
     return [str(target) for target in paths]

@@ -125,6 +125,6 @@ def _split_pattern(key: Any) -> tuple[Any, str]:
     """Cuts a key before its first wildcard: `a.b.**.c` gives `a.b` and `**.c`."""
     parts = kontext.Path.from_str(key).parts if isinstance(key, str) else ()
     for cut, part in enumerate(parts):
-        if kontext.Path(part)._has_wildcard:
+        if kontext.has_wildcard(kontext.Path(part)):
             return str(kontext.Path(*parts[:cut])), str(kontext.Path(*parts[cut:]))
     return key, ""
