@@ -34,4 +34,11 @@ def transformed(ds: Any, transforms: Any, seeds: Seeds) -> Any:
 
 def has_gaps(ds: Any) -> bool:
     """Whether some indices may hold None, which is how Grain leaves an example out."""
-    return type(ds).__name__.startswith(("Filter", "FlatMap")) or any(map(has_gaps, ds.parents))
+    return isinstance(ds, _sparse_classes()) or any(map(has_gaps, ds.parents))
+
+
+@functools.cache
+def _sparse_classes() -> tuple[type, ...]:
+    grain = import_grain()
+    filtered = grain.MapDataset.range(1).filter(bool)  # Its class is not exported.
+    return type(filtered), grain.experimental.FlatMapMapDataset

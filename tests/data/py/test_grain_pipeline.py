@@ -192,6 +192,17 @@ def test_a_slice_of_a_shuffle_keeps_its_rows_in_every_epoch():
     assert flat(pipeline(odd).one_pass()) == [example["x"] for example in odd]
 
 
+def test_a_dataset_is_not_taken_for_a_filter_by_its_name():
+    class FilterBank(grain.MapDataset):
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            return {"x": index % 8}
+
+    assert len(pipeline(FilterBank(), num_epochs=1)) == 2
+
+
 def test_threads_read_only_when_asked_for():
     def is_main(example):
         return example | {"main": threading.current_thread() is threading.main_thread()}
