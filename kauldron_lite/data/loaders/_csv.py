@@ -5,11 +5,13 @@ locates mistakes and rewrites an untidy file for Arrow.
 """
 
 import collections
+import contextlib
 import csv
 import io
 import itertools
 import logging
 import re
+import threading
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import pyarrow.compute as pc
@@ -21,8 +23,21 @@ from kauldron_lite.data.loaders._rows import is_blank, parse, parse_if_tidy
 
 _Record = tuple[int, list[str]]  # The line where a row starts, and its cells.
 _PLAIN = {"bool": "(?i)true|false", "int64": r"-?\d+", "double": r"-?\d+\.?\d*([eE][-+]?\d+)?"}
+_limit_lock = threading.RLock()
 
 
+@contextlib.contextmanager
+def _cells_of_any_length() -> Iterator[None]:
+    """`csv` has one limit for all its readers, so it is lifted only while ours reads."""
+    with _limit_lock:
+        limit = csv.field_size_limit(2**31 - 1)
+        try:
+            yield
+        finally:
+            csv.field_size_limit(limit)
+
+
+@_cells_of_any_length()
 def read_csv(
     data: memoryview,
     delimiter: str | None,
@@ -35,7 +50,6 @@ def read_csv(
 
     Raises UnicodeDecodeError unless the rows are UTF-8.
     """
-    csv.field_size_limit(max(csv.field_size_limit(), min(len(data), 2**31 - 1)))
     skip = {*(skip_lines or ()), *range(header if isinstance(header, int) else 0)}
     head = str(data[:HEAD_BYTES], "utf-8", "ignore")  # It may end inside a letter.
     samples = {
@@ -51,6 +65,7 @@ def read_csv(
         records = _records(_unpad_quotes(str(data, "utf-8"), sep), sep, skip, strict=True)
         return (r for r in records if r[0] > top and (any(r[1]) or len(names) == 1))
 
+    @_cells_of_any_length()  # A column calls it later, for its errors.
     def place(row: int) -> str:
         return f"line {next(itertools.islice(rows(), row, None))[0]}"
 

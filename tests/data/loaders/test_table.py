@@ -1,3 +1,4 @@
+import csv
 import datetime
 import decimal
 import gzip
@@ -181,6 +182,18 @@ def test_other_line_ends_change_no_value_and_no_line_number(table, end, pad):
     with pytest.raises(UserError, match="line 8, column 'b': 'oops'"):
         table(f"{text}z,oops{end}")()
     assert table("a\n1\n\n3\n".replace("\n", end), fill={"a": 2})()["a"].tolist() == [1, 2, 3]
+
+
+def test_a_cell_longer_than_the_limit_of_csv_is_read_and_the_limit_stays(table):
+    limit = csv.field_size_limit()
+    text = f'a,b\n"{"x" * (limit + 1)}",1\ny,2\n'
+    for options in {}, {"skip_lines": [3]}:
+        assert len(table(text, **options)()["a"][0]) == limit + 1
+    with pytest.raises(UserError, match="line 4, column 'b': 'oops'"):
+        table(text + "z,oops")()
+    with pytest.raises(UserError, match="line 4: A quote opens"):
+        table(text + '"z,3')()
+    assert csv.field_size_limit() == limit
 
 
 def test_a_file_of_many_blocks_is_checked_to_its_end(table):
