@@ -152,6 +152,8 @@ class Nnx(nnx.bridge.ToLinen):
 
 
 class KeyedNnx(Nnx):
+    """The bridge to a class that declares keys. Its name is in the weights' paths too."""
+
     @nn.nowrap
     def __kontext_keys__(self) -> dict[str, Any]:
         return kontext.get_keypaths(nnx.eval_shape(lambda: self.nnx_class(rngs=nnx.Rngs(0))))

@@ -143,7 +143,8 @@ class Probe:
 def _is_dry_run_of_scan() -> bool:
     """Whether `nn.scan` is tracing its body only to find what is constant in it.
 
-    That trace is thrown away, and Flax 0.12.12 refuses a callback in it. Only the stack tells.
+    Flax 0.12.12 refuses a callback in that trace, and 0.12.8 runs one on a constant once too
+    often. Flax has no public way to tell, so tests/step/test_probe.py holds it to these names.
     """
     return any(
         frame.f_globals.get("__name__") == "flax.core.axes_scan" and frame.f_locals.get("init_mode")

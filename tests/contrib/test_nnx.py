@@ -192,6 +192,17 @@ def test_a_nested_config_trains_every_kind_of_param_and_keeps_constants(tmp_path
     toys.assert_same_bits(loaded.params, end.params)
 
 
+def test_the_names_of_the_bridges_stay_as_they_are_in_released_checkpoints():
+    class Parent(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return linen_from_nnx(nnx.Linear, 4, 3)(x), linen_from_nnx(Net)(x)
+
+    with kd.nn.set_train_property(False):
+        params = jax.eval_shape(Parent().init, jax.random.key(0), X)["params"]
+    assert sorted(params) == ["KeyedNnx_0", "Nnx_0"]
+
+
 def test_tied_weights_stay_one_parameter():
     class Tied(nnx.Module):
         def __init__(self, rngs):
