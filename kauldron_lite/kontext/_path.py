@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from kauldron_lite._errors import UserError
 
-_NAME = r"[\w/\-]+"
+_NAME = r"(?:[a-zA-Z0-9_/\-]|[^\s\x00-\x7f])+"  # `\w` lacks the vowel signs of Hindi or Thai.
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _PART = re.compile(rf"""(?:^|(?<=.)\.)(\*\*?|{_NAME})|\[((?:{_QUOTED}|[^\]'"])+)\]""")
 
