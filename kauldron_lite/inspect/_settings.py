@@ -64,7 +64,8 @@ def _leaves(node: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...],
             order = f"({', '.join(keys)})" if callee.endswith("named_chain") else ""
             yield path, _Callee(callee + order)
         for key in keys:
-            yield from _leaves(node[key], (*path, int(key) if str(key).isdecimal() else key))
+            is_position = "__qualname__" in node and str(key).isdecimal()
+            yield from _leaves(node[key], (*path, int(key) if is_position else key))
     elif isinstance(node, list | tuple) and any(isinstance(x, konfig.ConfigDict) for x in node):
         for index, item in enumerate(node):
             yield from _leaves(item, (*path, index))

@@ -31,7 +31,8 @@ def _differences(old: Any, new: Any, path: tuple[Any, ...]) -> Iterator[tuple[st
     if comparable:
         unset = Description("<not set>")
         for key in olds | news:
-            yield from _differences(olds.get(key, unset), news.get(key, unset), (*path, key))
+            below = (*path, _nodes.part_for(old, key))
+            yield from _differences(olds.get(key, unset), news.get(key, unset), below)
     elif repr(old) != repr(new):
         where = _nodes.place(path).removeprefix("cfg.")
         yield where, one_line(repr(old)), one_line(repr(new))

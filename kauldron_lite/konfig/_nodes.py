@@ -65,6 +65,11 @@ def key_in(node: Any, key: Any) -> Any:
     return key
 
 
+def part_for(node: Any, key: Any) -> Any:
+    """The key as a path spells it: a positional argument by its index."""
+    return int(key) if is_call(node) and str(key).isdecimal() else key
+
+
 def rebuild(node: Any, items: dict[Any, Any]) -> Any:
     """A container like `node` that holds `items`."""
     if is_record(node):
@@ -102,8 +107,7 @@ def redefined_classes(node: Any, above: tuple[int, ...] = ()) -> set[str]:
 
 def place(path: tuple[Any, ...]) -> str:
     """A path as the command line spells it, such as `cfg.model.layers[0]`."""
-    parts = (int(part) if isinstance(part, str) and part.isdecimal() else part for part in path)
-    return str(kontext.Path("cfg", *parts))
+    return str(kontext.Path("cfg", *path))
 
 
 def positions(call: Any) -> list[str]:

@@ -71,7 +71,7 @@ def _expand(cfg: ConfigDict, pattern: kontext.Path) -> list[kontext.Path]:
 def _assign(node: Any, above: _Path, parts: _Path, value: Any) -> Any:
     """Changes a config in place. Of any other container it returns a changed copy."""
     items, name, rest = _nodes.children(node), _nodes.key_in(node, parts[0]), parts[1:]
-    path = (*above, name)
+    path = (*above, _nodes.part_for(node, name))
     callee = None if name in items and rest else _callee(node, above)
     keywords = list(keywords_of(callee))
     slots = positions(node) if _nodes.is_call(node) else []
@@ -116,12 +116,13 @@ def _no_such_field(node: Any, path: _Path, rest: _Path, keywords: list[str]) -> 
     problem, parent = f"Cannot set --{place(path + rest)}", path[:-1]
     if path[-1] in keywords:
         return f"{problem}: the config does not set {place(path)}. Set it there first."
-    choices = {str(key): key for key in [*_nodes.children(node), *keywords] if key != QUALNAME}
+    keys = [key for key in [*_nodes.children(node), *keywords] if key != QUALNAME]
+    choices = {str(key): _nodes.part_for(node, key) for key in keys}
     if not choices or isinstance(node, _nodes.Deferred):
         return f"{problem}: {place(parent)} is {node!r:.80}, which has no fields to change."
     for key, child in _nodes.children(node).items():
         if path[-1] in _nodes.children(child):  # As in --cfg.lr for --cfg.aux.lr.
-            below = place((*parent, key, path[-1]))
+            below = place((*parent, _nodes.part_for(node, key), path[-1]))
             return f"{problem}: there is no {place(path)}. Did you mean {below!r}?"
     hint = suggest(path[-1], choices)
     for text, key in choices.items():

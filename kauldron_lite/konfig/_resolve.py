@@ -74,7 +74,9 @@ class _Resolver:
         _check_arguments(callee, node, path)
         unresolved = getattr(callee, "__konfig_resolve_exclude_fields__", ())
         kwargs = {
-            key: copy.deepcopy(node[key]) if key in unresolved else self.value(child, (*path, key))
+            key: copy.deepcopy(node[key])
+            if key in unresolved
+            else self.value(child, (*path, _nodes.part_for(node, key)))
             for key, child in fields.items()
         }
         args = [kwargs.pop(key) for key in positions(node)]
