@@ -8,12 +8,18 @@ import jax
 
 from kauldron_lite._errors import UserError
 
-_GRAPHED = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,WHILE,CONDITIONAL"
+_COMMAND_BUFFER = "xla_gpu_enable_command_buffer"
+# What a CUDA graph may hold. The option replaces XLA's own list, so this one repeats it.
+_GRAPHED = (
+    *("FUSION", "DYNAMIC_SLICE_FUSION", "CUBLAS", "CUBLASLT", "CUDNN", "CUSTOM_CALL"),
+    *("COLLECTIVES_KERNEL", "CONDITIONAL"),
+    # Ours: whole loops, so that the host launches no kernel of a chunk.
+    *("WHILE", "CONVOLUTION"),
+)
 _FOR_SPEED: dict[str, dict[str, Any]] = {
     # Without it, XLA copies the optimizer's state at every step in case the update is refused.
     "cpu": {"xla_cpu_copy_insertion_use_region_analysis": True},
-    # CUDA graphs around whole loops and branches, so that the host launches no kernel of a chunk.
-    "gpu": {"xla_gpu_enable_command_buffer": _GRAPHED, "xla_gpu_graph_min_graph_size": 1},
+    "gpu": {"xla_gpu_graph_min_graph_size": 1},
 }
 _FOR_SMALL_STEPS = {
     # Handing a small operation to another thread takes longer than doing it.
@@ -32,6 +38,8 @@ def loop_options(platform: str, largest_array: int, *, deterministic: bool) -> d
     wanted = _FOR_SPEED.get(platform, {})
     if platform == "cpu" and largest_array <= _SMALL_ARRAY:
         wanted = wanted | _FOR_SMALL_STEPS
+    if platform == "gpu" and (kinds := [x for x in _GRAPHED if _are_known((_COMMAND_BUFFER, x))]):
+        wanted = wanted | {_COMMAND_BUFFER: ",".join(kinds)}
     options = list(wanted.items())
     if not _are_known(*options):
         options = [option for option in options if _are_known(option)]

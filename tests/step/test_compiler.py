@@ -6,12 +6,19 @@ from tests import toys
 
 
 def test_an_option_that_xla_rejects_is_left_out(monkeypatch):
-    known = _compiler._FOR_SPEED["gpu"]
-    monkeypatch.setitem(_compiler._FOR_SPEED, "gpu", known | {"xla_renamed": 1})
-    options = _compiler.loop_options("gpu", 1, deterministic=False)
-    assert options
-    assert options.items() <= known.items()
+    known = _compiler.loop_options("gpu", 1, deterministic=False)
+    monkeypatch.setitem(_compiler._FOR_SPEED["gpu"], "xla_renamed", 1)
+    monkeypatch.setattr(_compiler, "_GRAPHED", (*_compiler._GRAPHED, "RENAMED"))
+    assert _compiler.loop_options("gpu", 1, deterministic=False) == known
+    assert len(known) == 2
     assert _compiler.loop_options("tpu", 1, deterministic=False) == {}
+
+
+def test_cuda_graphs_hold_whole_loops_but_not_every_collective():
+    options = _compiler.loop_options("gpu", 1, deterministic=False)
+    kinds = set(options["xla_gpu_enable_command_buffer"].split(","))
+    assert kinds >= {"WHILE", "CONDITIONAL", "CONVOLUTION", "DYNAMIC_SLICE_FUSION"}
+    assert "COLLECTIVES" not in kinds
 
 
 def test_only_a_small_step_stays_on_one_thread():
