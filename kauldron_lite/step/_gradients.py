@@ -99,7 +99,8 @@ def global_norm(grads: Any) -> tuple[jax.Array, jax.Array]:
     leaves = [x.astype(_wide(x.dtype)) for x in _floats(grads)]
 
     def norm(arrays: list[jax.Array], scale: float) -> tuple[jax.Array, jax.Array]:
-        squares = sum(jnp.vdot(x, x).real for x in arrays)
+        # Not `vdot`, which flattens, and so would gather a sharded gradient on every device.
+        squares = sum(jnp.tensordot(x.conj(), x, x.ndim, precision="highest").real for x in arrays)
         return jnp.sqrt(squares).astype(jnp.float32) / scale, jnp.isfinite(squares)
 
     def rescaled_norm() -> tuple[jax.Array, jax.Array]:
