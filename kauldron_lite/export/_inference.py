@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from kauldron_lite import kontext
 from kauldron_lite._errors import UserError, import_extra, located, suggest
 from kauldron_lite.export._files import by_path, weights_by_path
-from kauldron_lite.sharding import ShardingStrategy
+from kauldron_lite.sharding import ShardingStrategy, for_any_device
 from kauldron_lite.state import Context, RngStreams, TrainState
 from kauldron_lite.step import Precision, forward, specs_of
 
@@ -82,7 +82,8 @@ class Inference:
                 leaves = [inputs.get(k, jnp.zeros(x.shape, x.dtype)) for k, x in fields.items()]
                 batch = jax.tree.unflatten(jax.tree.structure(spec), leaves)
                 now = state.replace(step=jnp.int32(step), params=params, collections=others)
-                preds = alone.look_up(now, batch, 0, ["preds"], method)["preds"]
+                with for_any_device():
+                    preds = alone.look_up(now, batch, 0, ["preds"], method)["preds"]
                 return preds if isinstance(preds, jax.Array) else by_path(preds, "preds")
 
             inputs = {name: fields[name] for name in read}

@@ -1,5 +1,6 @@
 """GPT-2. Its layers have the names that Hugging Face gives them."""
 
+import functools
 import json
 import pathlib
 from typing import Any
@@ -13,6 +14,7 @@ from kauldron_lite import kontext
 from kauldron_lite._errors import UserError, require_count
 from kauldron_lite.models import _gpt2_layout
 from kauldron_lite.nn import Dropout
+from kauldron_lite.sharding import target_device
 
 _STD = 0.02
 
@@ -114,7 +116,7 @@ class _Attention(nn.Module):
             k, v = self._remember("keys", k, start), self._remember("values", v, start)
             is_past = jnp.arange(self.cache_size) <= start + jnp.arange(length)[:, None]
             y = _plain_attention(q, k, v, mask=is_past)
-        elif self.fused and _suits_cudnn(q, jax.devices()[0]):
+        elif self.fused and _suits_cudnn(q, target_device()):
             y = jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")
         else:
             y = _plain_attention(q, k, v, is_causal=True)
@@ -162,20 +164,36 @@ def _compute_dtype() -> Any:
 
 
 def _plain_attention(q: jax.Array, k: jax.Array, v: jax.Array, **options: Any) -> jax.Array:
-    dtype = jnp.float32 if q.dtype == jnp.float16 else q.dtype  # Only GPUs have it in float16.
-    arrays = (x.astype(dtype) for x in (q, k, v))
-    return jax.nn.dot_product_attention(*arrays, implementation="xla", **options).astype(q.dtype)
+    def attend(dtype: Any) -> jax.Array:
+        arrays = (x.astype(dtype) for x in (q, k, v))
+        y = jax.nn.dot_product_attention(*arrays, implementation="xla", **options)
+        return y.astype(q.dtype)
+
+    # JAX asks for a way to multiply half precision that only some devices have: for float16 only
+    # GPUs, and for bfloat16 all but NVIDIA's before Ampere.
+    if q.dtype == jnp.float16:
+        return attend(jnp.float32)
+    if q.dtype == jnp.bfloat16 and _may_predate_ampere(target_device()):
+        wide, narrow = (functools.partial(attend, dtype) for dtype in (jnp.float32, q.dtype))
+        return jax.lax.platform_dependent(cuda=wide, default=narrow)
+    return attend(q.dtype)
 
 
 def _suits_cudnn(query: Any, device: Any) -> bool:
     """It needs an NVIDIA GPU from Ampere on, half precision, and no axis left free for export."""
-    generation = str(getattr(device, "compute_capability", "")).partition(".")[0]
     return (
-        device.platform == "gpu"
-        and generation.isdigit()
-        and int(generation) >= 8
+        _is_ampere_or_later(device)
         and query.dtype in (jnp.bfloat16, jnp.float16)
         and not any(map(jax.export.is_symbolic_dim, query.shape))
         and query.shape[1] > 1
         and query.shape[3] in range(8, 129, 8)
     )
+
+
+def _is_ampere_or_later(device: Any) -> bool:
+    generation = str(getattr(device, "compute_capability", "")).partition(".")[0]
+    return generation.isdigit() and int(generation) >= 8
+
+
+def _may_predate_ampere(device: Any) -> bool:
+    return device is None or (device.platform == "gpu" and not _is_ampere_or_later(device))

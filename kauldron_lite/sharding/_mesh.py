@@ -16,6 +16,7 @@ from kauldron_lite._errors import UserError, require_count, suggest
 # a model written for tensor parallelism run unchanged.
 _DEFAULT_AXES = {"data": -1, "model": 1}
 _in_use: contextvars.ContextVar[Mesh | None] = contextvars.ContextVar("mesh", default=None)
+_is_portable = contextvars.ContextVar("is_portable", default=False)
 
 
 def make_mesh(devices: Any = None, axes: Mapping[str, int] | Mesh | None = None) -> Mesh:
@@ -78,6 +79,21 @@ def current_mesh() -> Mesh:
     """The mesh of the strategy in use, or else the default one."""
     mesh = _in_use.get()
     return make_mesh() if mesh is None else mesh
+
+
+def target_device() -> Any:
+    """A device that the code being traced will run on, or None if it must run on any."""
+    return None if _is_portable.get() else current_mesh().devices.flat[0]
+
+
+@contextlib.contextmanager
+def for_any_device() -> Iterator[None]:
+    """Traces code that will run on devices not yet known, as an exported model does."""
+    token = _is_portable.set(True)
+    try:
+        yield
+    finally:
+        _is_portable.reset(token)
 
 
 @contextlib.contextmanager
