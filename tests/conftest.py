@@ -17,6 +17,11 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Keeps bytes out of ids. An archive's hold the time, and xdist's workers must agree on ids."""
+    return argname if isinstance(val, bytes) else None
+
+
 @pytest.fixture
 def disk(tmp_path, monkeypatch):
     """A file system of 1 MB.
