@@ -1,14 +1,18 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# JAX's CUDA plugin is several GB. It is installed only beside a GPU, and not for JAX_PLATFORMS=cpu.
+GPU := $(if $(filter cpu,$(JAX_PLATFORMS)),,$(shell nvidia-smi -L 2>/dev/null | grep '^GPU'))
+CUDA := $(if $(GPU),$(VENV)/.cuda)
 
 .PHONY: demo test lint bench
+.NOTPARALLEL:
 
-demo: $(VENV)/.demo
+demo: $(VENV)/.demo $(CUDA)
 	$(BIN)/kauldron-lite train --cfg=configs/digits.py
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -n auto --maxprocesses 4 -q
+	JAX_PLATFORMS=cpu $(BIN)/pytest -n auto --maxprocesses 4 -q
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -16,7 +20,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.dev
+bench: $(VENV)/.dev $(CUDA)
 	$(BIN)/python -m benchmarks
 
 $(BIN)/python:
@@ -29,3 +33,7 @@ $(VENV)/.demo: pyproject.toml | $(BIN)/python
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[dev,all]'
 	touch $@ $(VENV)/.demo
+
+$(VENV)/.cuda: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[cuda]'
+	touch $@
