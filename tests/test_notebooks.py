@@ -201,12 +201,22 @@ def install(tmp_path, monkeypatch):
     """Runs the install cell where the package is missing. Gives what it asks pip for."""
     (tmp_path / "kauldron_lite/kauldron_lite").mkdir(parents=True)
     (tmp_path / "kauldron_lite/kauldron_lite/kd.py").touch()
+    (site := tmp_path / "site").mkdir()
 
-    def install(folder, url="", status=0):
+    def put(versions):
+        for name, version in versions.items():
+            (info := site / f"{name.replace('-', '_')}.dist-info").mkdir(exist_ok=True)
+            (info / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+            (info / "top_level.txt").write_text(name)
+
+    def install(folder, url="", status=0, before=None, after=None):
+        """`before` and `after` are the versions of the packages that are installed."""
         commands = []
+        put(before or {})
 
         def run(command, **_):
             commands.append(command)
+            put(after or {})
             return types.SimpleNamespace(returncode=status, stderr="No such repository")
 
         (tmp_path / folder).mkdir(parents=True, exist_ok=True)
@@ -214,10 +224,11 @@ def install(tmp_path, monkeypatch):
             patch.chdir(tmp_path / folder)
             patch.setattr(importlib.util, "find_spec", lambda _: None)
             patch.setattr(subprocess, "run", run)
+            patch.setattr(sys, "path", [str(site)])
             exec(install_cell().replace('GIT_URL = ""', f"GIT_URL = {url!r}"), {})
-        [[*pip, requirement]] = commands
-        assert pip == [sys.executable, "-m", "pip", "install"]
-        return requirement
+        [command] = commands
+        assert command[:4] == [sys.executable, "-m", "pip", "install"]
+        return " ".join(command[4:])
 
     return install
 
@@ -238,3 +249,18 @@ def test_the_install_cell_says_what_is_wrong(install):
         install("far/away")
     with pytest.raises(RuntimeError, match="No such repository"):
         install("far/away", "file:///a/b.git", status=1)
+
+
+@pytest.mark.parametrize(
+    ("plugin", "extra"),
+    [("jax-cuda12-plugin", "cuda12"), ("jax-cuda13-plugin", "cuda13"), ("libtpu", "tpu")],
+)
+def test_the_install_cell_upgrades_a_plugin_together_with_jax(install, plugin, extra):
+    assert install(".", before={plugin: "0.7.2"}).endswith(f"/kauldron_lite jax[{extra}]")
+
+
+def test_the_install_cell_asks_for_a_restart_only_if_it_has_replaced_what_is_imported(install):
+    before = {"pytest": "1", "nbformat": "1", "not-imported": "1"}
+    assert install(".", before=before, after={"not-imported": "2"})
+    with pytest.raises(RuntimeError, match="still holds the old pytest, so restart the kernel"):
+        install(".", before=before, after={"pytest": "2", "not-imported": "2"})
