@@ -21,9 +21,10 @@ def write(folder: epath.Path, arrays: Mapping[str, Any], on_copied: Callable[[],
     import orbax.checkpoint as ocp
 
     writes: list[Any] = []
+    failures: list[Exception] = []
     with _no_tracebacks(), contextlib.ExitStack() as at_the_end:
         try:
-            handler = _writer(writes)
+            handler = _writer(writes, failures)
             for metadata in asyncio.run(
                 handler.async_save(folder, args=ocp.args.PyTreeSave(arrays))
             ):
@@ -32,13 +33,15 @@ def write(folder: epath.Path, arrays: Mapping[str, Any], on_copied: Callable[[],
         finally:
             for pending in writes:  # All must end, also after a failure, before any cleaning up.
                 at_the_end.callback(pending.result)
+    if failures:
+        raise failures[0]
 
 
 def finalize(folder: epath.Path) -> None:
     """Joins the shards that all processes wrote into one store."""
     # Orbax finds the shards with `glob`, and only warns if there are none. Unlike epath, pathlib
     # does not take a "[" in the folder's own name for a pattern.
-    _writer([]).finalize(folder if is_remote(folder) else pathlib.Path(folder))
+    _writer([], []).finalize(folder if is_remote(folder) else pathlib.Path(folder))
     if not (folder / "manifest.ocdbt").exists():
         raise FileNotFoundError("Orbax did not find the arrays that it wrote")
 
@@ -74,33 +77,38 @@ def read(folder: epath.Path, layout: Any) -> Any:
     return ocp.PyTreeCheckpointHandler().restore(folder, args=args)
 
 
-def _writer(writes: list[Any]) -> Any:
+def _writer(writes: list[Any], failures: list[Exception]) -> Any:
     """A handler that puts the running writes of arrays into `writes`, and does not await them.
 
-    Orbax would await them and then start a thread for its metadata, which Python 3.12.0 to 3.12.2
-    refuse while they exit.
+    Orbax would await them and then write its metadata in new threads, which a process that is
+    exiting cannot always have. Writes from the host put their errors into `failures`.
     """
     import orbax.checkpoint as ocp
 
-    def detached(kind: Any, **options: Any) -> Any:
-        class Detached(kind):
-            async def serialize(self, *args: Any, **kwargs: Any) -> list[Any]:
-                writes.extend(await super().serialize(*args, **kwargs))
-                return []
-
-        return Detached(**options)
-
     handlers = ocp.type_handlers
+
+    class Detached:
+        async def serialize(self, *args: Any, **kwargs: Any) -> list[Any]:
+            writes.extend(await super().serialize(*args, **kwargs))  # type: ignore[misc]
+            return []
+
+    class OnDevice(Detached, handlers.ArrayHandler):  # type: ignore[name-defined]
+        """Its arrays share one transaction, and so fail together."""
+
+    class OnHost(Detached, handlers.NumpyHandler):  # type: ignore[name-defined]
+        # If one array raised, Orbax would stop awaiting the others, which could then make the
+        # folder anew after its removal. It has no public hook for this, so a test holds this one.
+        async def _open_and_write(self, *args: Any, **kwargs: Any) -> None:
+            try:
+                await super()._open_and_write(*args, **kwargs)
+            except Exception as error:
+                failures.append(error)
+
     # With a metadata store, the others would wait ten minutes for a process 0 that has failed.
-    on_device = detached(
-        handlers.ArrayHandler,
-        array_metadata_store=None,
-        enable_write_sharding_file=False,
-        use_replica_parallel=False,
+    on_device = OnDevice(
+        array_metadata_store=None, enable_write_sharding_file=False, use_replica_parallel=False
     )
-    registry = handlers.create_type_handler_registry(
-        (jax.Array, on_device), (np.ndarray, detached(handlers.NumpyHandler))
-    )
+    registry = handlers.create_type_handler_registry((jax.Array, on_device), (np.ndarray, OnHost()))
     return ocp.PyTreeCheckpointHandler(type_handler_registry=registry)
 
 

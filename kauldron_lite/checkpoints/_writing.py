@@ -2,12 +2,10 @@
 
 import atexit
 import contextlib
-import functools
 import logging
 import os
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,8 +18,6 @@ from kauldron_lite.checkpoints._manifest import Manifest
 from kauldron_lite.checkpoints._store import Store
 
 _log = logging.getLogger(__name__)
-# After one write fails, Orbax no longer awaits the others, which could make the folder anew.
-_SETTLING_SECONDS = 0.5
 _unreported: set["Save"] = set()  # Running, or failed with nobody told.
 
 
@@ -45,7 +41,8 @@ class Save:
         self.copied, self.finished = threading.Event(), threading.Event()
         self._folder, self._manifest = folder, manifest
         self._error: Exception | None = None
-        _finish_saves_at_exit()
+        # Python waits for this thread before it exits, but closes its thread pools first. So
+        # nothing that follows the copy may need one.
         threading.Thread(target=self._run, args=(arrays, then), daemon=False).start()
 
     def result(self) -> int:
@@ -85,7 +82,6 @@ class Save:
             _orbax.finalize(self._folder)
             self.store.commit(self._folder, self._manifest)
         except Exception:
-            time.sleep(_SETTLING_SECONDS)
             with contextlib.suppress(OSError):  # The next resume tries again.
                 self.store.abandon(self.step, self._folder)
             raise
@@ -111,10 +107,10 @@ def begin(store: Store, step: int, force: bool) -> str:
         raise _save_failed(store.path(step), error) from error
 
 
-def wait_for_saves_into(store: Store | None = None) -> None:
-    """Waits for what any checkpointer of this process is still writing there, or anywhere."""
+def wait_for_saves_into(store: Store) -> None:
+    """Waits for what any checkpointer of this process is still writing there."""
     for save in _unreported.copy():
-        if store is None or save.store.root == store.root:
+        if save.store.root == store.root:
             save.finished.wait()
 
 
@@ -122,16 +118,7 @@ def _save_failed(path: epath.Path, error: Exception) -> CheckpointError:
     return CheckpointError(f"Could not save {path}: {cause(error)}")
 
 
-@functools.cache
-def _finish_saves_at_exit() -> None:
-    # Orbax needs thread pools, and Python closes those before `atexit` runs or threads are
-    # joined. This hook is the only earlier one; the latest to be registered runs first.
-    import concurrent.futures.thread  # noqa: F401
-
-    threading._register_atexit(wait_for_saves_into)  # type: ignore[attr-defined]
-    atexit.register(_exit_if_a_save_was_lost)
-
-
+@atexit.register
 def _exit_if_a_save_was_lost() -> None:
     for save in _unreported.copy():
         try:
