@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from kauldron_lite._errors import UserError
+from kauldron_lite._tpus import count_tpu_chips, takes_tpu
 from kauldron_lite.launch._plan import Run
 
 _POLL_SECONDS = 0.1
@@ -68,8 +69,7 @@ def supervise(
         # A marker is that of an earlier launch, until the trainer has removed it or has ended.
         children.wait_until(lambda: has_ended() or not marker.exists())
         if is_whole := not (signals or has_failed()):
-            # By default JAX would claim most of a GPU that the trainer is using.
-            children.start(run.watch, {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} | env)
+            children.start(run.watch, _beside_the_trainer(env))
     children.wait_until(has_ended)
     if not signals and (has_failed() or not marker.exists()):
         children.send(signal.SIGTERM)
@@ -102,11 +102,40 @@ class _Children:
             time.sleep(_POLL_SECONDS)
 
 
+def _beside_the_trainer(env: dict[str, str]) -> dict[str, str]:
+    """The variables of a watcher, which must leave the trainer its accelerator."""
+    if not takes_tpu(env):  # By default JAX would claim most of a GPU's memory.
+        return {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} | env
+    print("Only one process can use a TPU, so the watcher evaluates on the CPU.", flush=True)
+    as_many = {"JAX_NUM_CPU_DEVICES": str(count_tpu_chips() or 1)}  # For the config's mesh.
+    return as_many | env | {"JAX_PLATFORMS": "cpu"}
+
+
 def _shares(
     env: dict[str, str], count: int, node: int, nodes: int, coordinator: str
 ) -> list[dict[str, str]]:
     """The variables that give each of this machine's trainers its place and its devices."""
     if count * nodes == 1:
+        return [{}]
+    devices = _share_devices(env, count)
+    if not coordinator:
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            coordinator = f"127.0.0.1:{free.getsockname()[1]}"
+    shares = []
+    for index, own in enumerate(devices, start=count * node):
+        share = {"COORDINATOR": coordinator, "NUM_PROCESSES": count * nodes, "PROCESS_ID": index}
+        shares.append({f"KAULDRON_LITE_{name}": str(x) for name, x in (share | own).items()})
+    return shares
+
+
+def _share_devices(env: dict[str, str], count: int) -> list[dict[str, str]]:
+    """Divides this machine's devices between `count` trainers."""
+    if takes_tpu(env):
+        if count > 1:
+            raise UserError(
+                f"{count} processes cannot share a TPU: one process drives all the chips of a "
+                "machine. Leave out --num_processes, or set JAX_PLATFORMS=cpu."
+            )
         return [{}]
     command = [sys.executable, "-c", _COUNT_DEVICES]
     probe = subprocess.run(command, env=env, capture_output=True, text=True, start_new_session=True)
@@ -116,17 +145,7 @@ def _shares(
     each, rest = divmod(max(int(found), count if platform == "cpu" else 0), count)
     if rest:
         raise UserError(f"{count} processes cannot share {found} {platform} device(s) evenly.")
-    if not coordinator:
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            coordinator = f"127.0.0.1:{free.getsockname()[1]}"
-    shares = []
-    for index in range(count):
-        ids = ",".join(str(device) for device in range(index * each, (index + 1) * each))
-        share = {
-            "COORDINATOR": coordinator,
-            "NUM_PROCESSES": count * nodes,
-            "PROCESS_ID": count * node + index,
-            **({"CPU_DEVICES": each} if platform == "cpu" else {"LOCAL_DEVICE_IDS": ids}),
-        }
-        shares.append({f"KAULDRON_LITE_{name}": str(value) for name, value in share.items()})
-    return shares
+    if platform == "cpu":
+        return [{"CPU_DEVICES": str(each)}] * count
+    ids = (range(index * each, (index + 1) * each) for index in range(count))
+    return [{"LOCAL_DEVICE_IDS": ",".join(map(str, own))} for own in ids]

@@ -6,13 +6,12 @@ import pathlib
 
 import jax
 
+from kauldron_lite._tpus import count_tpu_chips
 from kauldron_lite.sharding._strategy import ShardingStrategy
 
 _log = logging.getLogger(__name__)
 _ROOT = pathlib.Path("/")
 _NVIDIA_FILES = ("dev/nvidia[0-9]*", "usr/lib/wsl/lib/nvidia-smi")  # Linux, and WSL.
-_GOOGLE = 0x1AE0  # As a PCI vendor. It also makes the network cards and disks of its cloud.
-_TPU_CHIPS = (0x27, 0x56, 0x5E, 0x62, 0x63, 0x6F, 0x76, 0x7C, 0x83)
 
 
 def warn_of_cpu_fallback(strategy: ShardingStrategy) -> None:
@@ -22,7 +21,7 @@ def warn_of_cpu_fallback(strategy: ShardingStrategy) -> None:
         return
     if _has_nvidia_gpu():
         accelerator, extra, platform = "an NVIDIA GPU", "cuda12", "cuda"
-    elif _has_tpu():
+    elif count_tpu_chips():
         accelerator, extra, platform = "a TPU", "tpu", "tpu"
     else:
         return
@@ -36,11 +35,3 @@ def warn_of_cpu_fallback(strategy: ShardingStrategy) -> None:
 def _has_nvidia_gpu() -> bool:
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     return not is_hidden and any(any(_ROOT.glob(pattern)) for pattern in _NVIDIA_FILES)
-
-
-def _has_tpu() -> bool:
-    return any(
-        int(vendor.read_text(), 16) == _GOOGLE
-        and int(vendor.with_name("device").read_text(), 16) in _TPU_CHIPS
-        for vendor in _ROOT.glob("sys/bus/pci/devices/*/vendor")
-    )

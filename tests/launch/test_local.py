@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from kauldron_lite import cli, konfig, launch
+from kauldron_lite import _tpus, cli, konfig, launch
 from kauldron_lite._errors import UserError
 from kauldron_lite.launch import _local
 from tests import toys
@@ -83,3 +83,49 @@ def test_processes_share_the_gpus_of_their_node(monkeypatch):
     ]
     with pytest.raises(UserError, match="3 processes cannot share 4 gpu"):
         _local._shares({}, count=3, node=0, nodes=1, coordinator="")
+
+
+@pytest.fixture
+def tpu(tmp_path, monkeypatch):
+    """A machine with four v5e chips, Google's network card, and a libtpu that must not load."""
+    for slot, device in enumerate(["0x0042", *["0x0063"] * 4]):
+        (folder := tmp_path / "pci" / str(slot)).mkdir(parents=True)
+        (folder / "vendor").write_text("0x1ae0\n")
+        (folder / "device").write_text(f"{device}\n")
+    monkeypatch.setattr(_tpus, "_PCI_DEVICES", tmp_path / "pci")
+    (tmp_path / "libtpu.py").write_text("raise SystemExit('libtpu was loaded')")
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in ("JAX_PLATFORMS", "JAX_NUM_CPU_DEVICES"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.mark.usefixtures("tpu")
+@pytest.mark.parametrize("platforms", ["", "tpu,cpu"])
+def test_a_watcher_leaves_the_tpu_to_the_trainer(scripted, notes, capsys, platforms):
+    tell = "note([os.environ.get(name) for name in ('JAX_PLATFORMS', 'JAX_NUM_CPU_DEVICES')])"
+    train = f"wait_for('4'); {tell}; marker.touch()"
+    assert launch.run_here([scripted(train, tell, env_vars={"JAX_PLATFORMS": platforms})], 1) == 0
+    assert notes() == ["['cpu', '4']", str([platforms, None])]
+    assert "the watcher evaluates on the CPU" in capsys.readouterr().out
+
+
+@pytest.mark.usefixtures("tpu")
+def test_a_tpu_takes_one_process_a_machine(scripted, monkeypatch):
+    monkeypatch.setattr(subprocess, "Popen", None)  # Not even to count the devices.
+    with pytest.raises(UserError, match="2 processes cannot share a TPU"):
+        launch.run_here([scripted("pass")], 2)
+    (share,) = _local._shares({}, count=1, node=1, nodes=2, coordinator="127.0.0.1:1")
+    assert list(share.values()) == ["127.0.0.1:1", "2", "1"]
+
+
+@pytest.mark.usefixtures("tpu")
+def test_what_counts_as_taking_a_tpu(tmp_path, monkeypatch):
+    assert _tpus.takes_tpu({}) and not _tpus.takes_tpu({"JAX_PLATFORMS": "cpu"})
+    monkeypatch.setattr(_tpus, "_PCI_DEVICES", tmp_path / "none")
+    assert _tpus.takes_tpu({"JAX_PLATFORMS": "tpu"}) and not _tpus.takes_tpu({})
+
+
+def test_every_chip_that_jax_knows_is_known():
+    from jax._src import hardware_utils  # It has no public list.
+
+    assert {int(chip, 16) for chip in hardware_utils._TPU_PCI_DEVICE_IDS} <= set(_tpus._CHIPS)

@@ -3,6 +3,7 @@
 import jax
 import pytest
 
+from kauldron_lite import _tpus
 from kauldron_lite.sharding import ShardingStrategy, _fallback, warn_of_cpu_fallback
 
 GPU = {"dev/nvidia3": ""}
@@ -25,6 +26,7 @@ def warning_on(tmp_path, monkeypatch, caplog):
 
     assert jax.default_backend() == "cpu"  # It stays so, whatever the setting becomes.
     monkeypatch.setattr(_fallback, "_ROOT", tmp_path)
+    monkeypatch.setattr(_tpus, "_PCI_DEVICES", tmp_path / "sys/bus/pci/devices")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     before = jax.config.jax_platforms
     yield warning_on
