@@ -1,8 +1,12 @@
 """Users' paths, read alike everywhere."""
 
 import os
+import re
 
 from etils import epath
+
+from kauldron_lite._buckets import BucketPath
+from kauldron_lite._errors import UserError, import_extra
 
 
 def as_path(location: epath.PathLike) -> epath.Path:
@@ -11,7 +15,29 @@ def as_path(location: epath.PathLike) -> epath.Path:
     >>> str(as_path("gs://bucket/~"))
     'gs://bucket/~'
     """
-    return epath.Path(os.fspath(location)).expanduser()
+    try:
+        path = epath.Path(os.fspath(location)).expanduser()
+    except KeyError:  # epath does not know the scheme.
+        raise UserError(f"Cannot use {location}: give a local path, or one in gs://.") from None
+    if not str(path).startswith("gs://"):
+        return path
+    if not re.fullmatch(r"gs://[^*?#\[\]]+", str(path)):
+        raise UserError(
+            f"Cannot use {location}: it needs a bucket's name, and none of the characters "
+            "* ? # [ ], which gcsfs and Orbax would misread."
+        )
+    import_extra("gcsfs", extra="gcs")
+    return BucketPath(path)
+
+
+def as_workdir(location: epath.PathLike) -> epath.Path:
+    """Like `as_path`, for a place that has to hold checkpoints."""
+    if is_remote(path := as_path(location)) and not isinstance(path, BucketPath):
+        raise UserError(
+            f"{path} cannot be a workdir: Orbax keeps checkpoints only on a file system or in "
+            "gs://. Use one of those, and copy the run from there."
+        )
+    return path
 
 
 def is_remote(path: epath.PathLike) -> bool:

@@ -1,9 +1,12 @@
 """The init transform that starts a run from weights in safetensors files."""
 
+import contextlib
 import dataclasses
 import logging
 import pathlib
-from collections.abc import Callable, Iterable, Sequence
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +16,7 @@ import numpy as np
 from kauldron_lite._errors import UserError, import_extra, located, suggest
 from kauldron_lite._hub import Source, fetch, read_json
 from kauldron_lite._inherit import Inheriting, inherit
+from kauldron_lite._paths import as_path, is_remote
 from kauldron_lite.checkpoints import _hosts, _leaves, _loaders
 from kauldron_lite.kontext import dotted
 from kauldron_lite.nn import is_adapter
@@ -31,7 +35,7 @@ class SafetensorsLoader(InitTransform, Inheriting):
     Only the adapters of a `kd.nn.Lora` stay as they are when the files hold none.
 
     Attributes:
-        source: A folder, or the name of a model on the Hugging Face Hub.
+        source: A folder, local or in `gs://`, or the name of a model on the Hugging Face Hub.
         layout: None if tensors are named by dotted path, as an export names them. Otherwise one of
             the model's `export_layouts`, such as "huggingface", or a function that names them so.
         revision: The branch, tag or commit on the Hub.
@@ -85,12 +89,23 @@ class SafetensorsLoader(InitTransform, Inheriting):
             if self.layout not in known:
                 hint = suggest(self.layout, known)
                 raise UserError(f"The model reads no layout {self.layout!r}. {hint}")
-        files = ["model*.safetensors", _INDEX, "config.json", "lora.json"]
-        folder = fetch(self.source, files, self.revision)
-        tensors = _read_folder(folder)
-        if isinstance(self.layout, str):
-            return self.model.import_params(tensors, self.layout, folder)
+        with self._local_folder() as folder:
+            tensors = _read_folder(folder)
+            if isinstance(self.layout, str):
+                return self.model.import_params(tensors, self.layout, folder)
         return tensors if self.layout is None else dict(self.layout(tensors))
+
+    @contextlib.contextmanager
+    def _local_folder(self) -> Iterator[pathlib.Path]:
+        patterns = ["model*.safetensors", _INDEX, "config.json", "lora.json"]
+        if not is_remote(self.source):
+            yield fetch(self.source, patterns, self.revision)
+            return
+        with tempfile.TemporaryDirectory() as name:
+            for file in (x for pattern in patterns for x in as_path(self.source).glob(pattern)):
+                with file.open("rb") as remote, pathlib.Path(name, file.name).open("wb") as local:
+                    shutil.copyfileobj(remote, local)  # type: ignore[misc]
+            yield pathlib.Path(name)
 
 
 def _read_folder(folder: pathlib.Path) -> _Tensors:

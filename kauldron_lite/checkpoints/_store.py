@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from etils import epath
 
 from kauldron_lite._files import replace_file, sync
-from kauldron_lite._paths import as_path, is_remote
+from kauldron_lite._paths import as_path, as_workdir, is_remote
 from kauldron_lite.checkpoints._errors import CheckpointError
 from kauldron_lite.checkpoints._manifest import FILE_NAME, Manifest, checksum
 
@@ -22,10 +22,9 @@ class Store:
     """
 
     def __init__(self, workdir: epath.PathLike) -> None:
-        location = os.fspath(as_path(workdir))
-        self.can_rename = not is_remote(location)
-        self.root = epath.Path(os.path.abspath(location) if self.can_rename else location)
-        self.root /= "checkpoints"
+        folder = as_workdir(workdir)
+        self.can_rename = not is_remote(folder)
+        self.root = as_path(os.path.abspath(folder) if self.can_rename else folder) / "checkpoints"
 
     def path(self, step: int) -> epath.Path:
         """The folder of a step."""
@@ -70,9 +69,9 @@ class Store:
         """Makes written arrays the checkpoint of their step."""
         folder, final = arrays.parent, self.path(manifest.step)
         files = {}
-        for name, path in _walk(arrays):
+        for name, path, is_folder in _walk(arrays):
             self._flush(path)
-            if not path.is_dir():
+            if not is_folder:
                 files[name] = checksum(path)
         self._flush(arrays, folder)
         content = dataclasses.replace(manifest, files=files).to_bytes()
@@ -146,8 +145,8 @@ def _children(folder: epath.Path, pattern: str) -> list[epath.Path]:
         return []
 
 
-def _walk(folder: epath.Path, prefix: str = "") -> Iterator[tuple[str, epath.Path]]:
+def _walk(folder: epath.Path, prefix: str = "") -> Iterator[tuple[str, epath.Path, bool]]:
     for child in folder.iterdir():
-        yield prefix + child.name, child
-        if child.is_dir():
+        yield prefix + child.name, child, (is_folder := child.is_dir())
+        if is_folder:
             yield from _walk(child, f"{prefix}{child.name}/")

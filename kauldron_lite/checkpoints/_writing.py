@@ -12,6 +12,7 @@ from typing import Any
 import jax
 from etils import epath
 
+from kauldron_lite._paths import as_path
 from kauldron_lite.checkpoints import _orbax
 from kauldron_lite.checkpoints._errors import CheckpointError, cause
 from kauldron_lite.checkpoints._manifest import Manifest
@@ -39,7 +40,7 @@ class Save:
     ) -> None:
         self.store, self.step = store, manifest.step
         self.copied, self.finished = threading.Event(), threading.Event()
-        self._folder, self._manifest = folder, manifest
+        self._folder, self._manifest = as_path(folder), manifest
         self._error: Exception | None = None
         # Python waits for this thread before it exits, but closes its thread pools first. So
         # nothing that follows the copy may need one.

@@ -14,13 +14,13 @@ from kauldron_lite.cli._config_flags import split_overrides
 
 _USER_ERROR = 1
 _INTERRUPTED = 130
-_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs `kauldron-lite` and returns its exit status.
 
-    A `UserError` or a full disk is printed in a few lines. Any other error keeps its traceback.
+    A `UserError`, or a full or failing store, is printed in a few lines. Others keep a traceback.
     """
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A pipe on Windows lacks most letters.

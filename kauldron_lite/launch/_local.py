@@ -64,14 +64,19 @@ def supervise(
     def has_ended() -> bool:
         return has_failed() or all(trainer.poll() == 0 for trainer in trainers)
 
+    def is_complete() -> bool:
+        with contextlib.suppress(OSError):  # The trainer reports a workdir that it cannot reach.
+            return marker.exists()
+        return False
+
     is_whole = True
     if run.watch and node == 0:
         # A marker is that of an earlier launch, until the trainer has removed it or has ended.
-        children.wait_until(lambda: has_ended() or not marker.exists())
+        children.wait_until(lambda: has_ended() or not is_complete())
         if is_whole := not (signals or has_failed()):
             children.start(run.watch, _beside_the_trainer(env))
     children.wait_until(has_ended)
-    if not signals and (has_failed() or not marker.exists()):
+    if not signals and (has_failed() or not is_complete()):
         children.send(signal.SIGTERM)
     children.wait_until(lambda: all(child.poll() is not None for child in children.all))
     return is_whole and not any(child.returncode for child in children.all)

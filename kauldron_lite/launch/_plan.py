@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from etils import epath
 
 from kauldron_lite._errors import UserError, located
+from kauldron_lite._paths import as_workdir
 from kauldron_lite.konfig import ConfigDict, ConfigFile, FlagText
 from kauldron_lite.launch._job import Job
 from kauldron_lite.launch._sweep import Point, points_of
@@ -52,7 +53,7 @@ def plan(
                 raise UserError("A launch needs a workdir.")
             if not isinstance(job := trainer.xm_job or Job(), Job):
                 raise UserError(f"xm_job must be a kxm.Job(...), not {job!r}.")
-        workdir = trainer.workdir
+        workdir = as_workdir(trainer.workdir)
         train = [sys.executable, "-m", "kauldron_lite.main", f"--cfg={cfg}"]
         if sweeps:
             workdir /= name

@@ -16,6 +16,8 @@ from kauldron_lite.launch._sweep import digest
 
 def submit(runs: Sequence[Run], num_processes: int, logs: str, *, dry_run: bool) -> None:
     """Submits the runs that are not queued or running. Their commands pass through no shell."""
+    if is_remote(logs):
+        raise UserError(f"Slurm cannot write to {logs}. Give --slurm_logs a shared folder.")
     folder = pathlib.Path(logs).expanduser().absolute()
     if re.search(r"[%\\\n]", folder.as_posix()):
         raise UserError(f"Slurm would misread the path {folder}. Choose other --slurm_logs.")
@@ -50,7 +52,7 @@ def submit(runs: Sequence[Run], num_processes: int, logs: str, *, dry_run: bool)
 
 
 def _sbatch_options(run: Run) -> dict[str, Any]:
-    job, where = run.job, str(run.workdir if is_remote(run.workdir) else run.workdir.resolve())
+    job, where = run.job, str(run.workdir.resolve())
     gpus = re.fullmatch(r"(?:gpu|([\w.-]+))(?:=([1-9]\d*))?", str(job.platform or "cpu"))
     if not gpus:
         raise UserError(

@@ -18,7 +18,7 @@ from etils import epath
 from kauldron_lite import konfig
 from kauldron_lite._errors import UserError
 from kauldron_lite._files import replace_file
-from kauldron_lite._paths import is_remote
+from kauldron_lite._paths import as_workdir, is_remote
 from kauldron_lite.sharding import is_primary
 
 _log = logging.getLogger(__name__)
@@ -63,9 +63,10 @@ class Workdir:
         """Makes this process the one writer. The system frees the lock of one that dies."""
         if self.path is None or self._lock or not is_primary():
             return
-        if not (create or self.path.exists()):
-            return
+        self.path = as_workdir(self.path)
         with self._explaining_failures():
+            if not (create or self.path.exists()):
+                return
             self.path.mkdir(parents=True, exist_ok=True)
             if is_remote(self.path):  # Object stores have no locks.
                 return

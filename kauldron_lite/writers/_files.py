@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import os
-import shutil
 import tempfile
 import time
 import weakref
@@ -60,8 +59,7 @@ class LogFile:
             os.fsync(self._file.fileno())
             return
         self._file.seek(0)
-        with self._path.open("wb") as upload:
-            shutil.copyfileobj(self._file, upload)
+        self._path.write_bytes(self._file.read())
         self._uploaded = time.monotonic()
 
     def _write_all(self, data: bytes) -> None:

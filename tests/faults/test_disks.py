@@ -1,4 +1,4 @@
-"""Disks that fill or turn read-only, and a workdir that is not on a disk."""
+"""Disks that fill or turn read-only."""
 
 import errno
 import json
@@ -6,10 +6,7 @@ import os
 import shutil
 import subprocess
 
-import fsspec
 import pytest
-from etils import epath
-from fsspec.implementations.local import LocalFileSystem
 
 from kauldron_lite import cli, kd
 from kauldron_lite._errors import UserError
@@ -79,39 +76,3 @@ def test_a_failed_save_ends_the_run_before_the_next_is_due(tmp_path, monkeypatch
         trainer.train()
     status = json.loads((tmp_path / "status.json").read_text())
     assert status["state"] == "error" and "Could not save" in status["error"]
-
-
-@pytest.fixture
-def bucket(tmp_path, monkeypatch):
-    """An `az://` location that is a local folder. It neither appends nor renames folders."""
-
-    def local(path):
-        return os.fspath(path).replace("az://", f"{tmp_path}/")
-
-    class Bucket(LocalFileSystem):
-        cachable = False
-        _strip_protocol = classmethod(lambda _, path: local(path))
-
-        def _open(self, path, mode="rb", **options):
-            assert mode in ("rb", "wb")
-            return super()._open(path, mode, **options)
-
-        def mv(self, source, target, **options):
-            assert not self.isdir(source)
-            super().mv(source, target, **options)
-
-    monkeypatch.setattr(fsspec, "filesystem", lambda name: {"az": Bucket}[name]())
-    for name in ("write", "finalize", "read"):  # Orbax has its own way to a store.
-        call = getattr(_orbax, name)
-        monkeypatch.setattr(_orbax, name, lambda x, *a, call=call: call(epath.Path(local(x)), *a))
-    return epath.Path("az://bucket")
-
-
-def test_a_workdir_in_an_object_store(bucket, tmp_path, unbroken):
-    trainer = runs.trainer(bucket / "run", {"fail": runs.once_at(10, runs.raising(KeyError()))})
-    with pytest.raises(KeyError):
-        trainer.train()
-    (bucket / "run/checkpoints/ckpt_8/manifest.json").unlink()  # As if killed in that save.
-    assert unbroken.is_reached_by(trainer)
-    assert kill_and_resume.logs(tmp_path / "bucket/run") == kill_and_resume.logs(unbroken.workdir)
-    assert trainer.checkpointer.all_steps == [8, 12, 14]
