@@ -78,6 +78,20 @@ class Inheriting:
                 value._refuse()
 
 
+def is_inherited(component: Any, name: str) -> bool:
+    """Whether a field holds what a trainer has filled in."""
+    source, given = getattr(component, "_inherited", {}).get(name, (None, None))
+    return source is not None and getattr(component, name, None) is given
+
+
+def adapt_field(component: Inheriting, name: str, value: Any) -> None:
+    """Sets a field in `__post_init__`. If it was inherited, another trainer still replaces it."""
+    if name in (inherited := component._inherited):
+        filled = (inherited[name][0], value)
+        object.__setattr__(component, "_inherited", {**inherited, name: filled})
+    object.__setattr__(component, name, value)
+
+
 def fill(value: _T, root: Any) -> _T:
     """Fills every component in `value` from `root`, replacing what an earlier root gave.
 

@@ -6,14 +6,14 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from kauldron_lite._errors import UserError, require_count
+from kauldron_lite._errors import UserError, require_count, require_positive
 from kauldron_lite._inherit import Inheriting, inherit, is_filled
 
 _LOOK_AHEAD = 1000
 
 
-class Alarm(NamedTuple):
-    """Bounds that the device checks at every update. It stops before an update outside them."""
+class HaltBounds(NamedTuple):
+    """Bounds that the device checks at every update. It halts before one that exceeds them."""
 
     loss_above: float = math.inf
     loss_below: float = -math.inf
@@ -21,9 +21,9 @@ class Alarm(NamedTuple):
     grad_norm_below: float = -math.inf
 
     @classmethod
-    def any_of(cls, alarms: Iterable["Alarm"]) -> "Alarm":
-        """The alarm that rings whenever one of `alarms` does."""
-        columns = zip(cls(), *alarms, strict=True)
+    def tightest(cls, several: Iterable["HaltBounds"]) -> "HaltBounds":
+        """The bounds that are exceeded whenever one of `several` is."""
+        columns = zip(cls(), *several, strict=True)
         return cls(*(pick(x) for pick, x in zip((min, max, min, max), columns, strict=True)))
 
 
@@ -32,20 +32,24 @@ class Trigger(abc.ABC):
 
     @abc.abstractmethod
     def fires_at(self, step: int) -> bool:
-        """Whether `step` is in the set."""
+        """Whether `step` is in the set. It is asked ahead of time, so it must be pure."""
 
     def next_step(self, after: int) -> int | None:
         """A step past `after` with no firing before it, or None if none is to come."""
         ahead = range(after + 1, after + _LOOK_AHEAD)
         return next(filter(self.fires_at, ahead), ahead.stop)
 
-    def _alarm(self, after: int) -> Alarm:
-        """The values for which steps past `after` may fire although `fires_at` says no."""
-        return Alarm()
 
-    def _fires_on(self, step: int, loss: float, grad_norm: float | None) -> bool:
-        """Whether a step that rang an alarm with these values fires."""
-        return False
+class ValueTrigger(Trigger):
+    """A trigger that may also fire by an update's loss or gradient norm."""
+
+    @abc.abstractmethod
+    def bounds(self, step: int) -> HaltBounds:
+        """The values past which updates from `step` on may fire, although `fires_at` says no."""
+
+    @abc.abstractmethod
+    def fires_on(self, step: int, loss: float, grad_norm: float | None) -> bool:
+        """Whether an update that halted the device with these values fires."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,6 +99,25 @@ class EveryNEpochs(Trigger, Inheriting):
 
 
 @dataclasses.dataclass(frozen=True)
+class EveryNSeconds(Trigger):
+    """A step soon after `n` seconds have passed since the launch, or since it last fired.
+
+    All processes choose the same step, and the choice changes no bit of the weights.
+    """
+
+    n: float
+
+    def __post_init__(self) -> None:
+        require_positive("EveryNSeconds.n", self.n)
+
+    def fires_at(self, step: int) -> bool:
+        raise UserError(
+            "EveryNSeconds has steps only in train(), as an evaluator's `run` or as the `when` of "
+            "a callback or hook."
+        )
+
+
+@dataclasses.dataclass(frozen=True)
 class Once(Trigger):
     """One step."""
 
@@ -111,7 +134,7 @@ class Once(Trigger):
 
 
 @dataclasses.dataclass(frozen=True)
-class AnyOf(Trigger, Inheriting):
+class AnyOf(ValueTrigger, Inheriting):
     """The steps of any of several triggers. With none it never fires."""
 
     triggers: Sequence[Trigger] = ()
@@ -123,8 +146,11 @@ class AnyOf(Trigger, Inheriting):
         steps = (trigger.next_step(after) for trigger in self.triggers)
         return min((step for step in steps if step is not None), default=None)
 
-    def _alarm(self, after: int) -> Alarm:
-        return Alarm.any_of(trigger._alarm(after) for trigger in self.triggers)
+    def bounds(self, step: int) -> HaltBounds:
+        return HaltBounds.tightest(trigger.bounds(step) for trigger in self._by_value())
 
-    def _fires_on(self, step: int, loss: float, grad_norm: float | None) -> bool:
-        return any(trigger._fires_on(step, loss, grad_norm) for trigger in self.triggers)
+    def fires_on(self, step: int, loss: float, grad_norm: float | None) -> bool:
+        return any(trigger.fires_on(step, loss, grad_norm) for trigger in self._by_value())
+
+    def _by_value(self) -> list[ValueTrigger]:
+        return [trigger for trigger in self.triggers if isinstance(trigger, ValueTrigger)]

@@ -15,24 +15,7 @@ import kauldron_lite
 ROOT = pathlib.Path(kauldron_lite.__file__).parent
 
 # What a base class offers to its subclasses in any package, to override or to call on `self`.
-PROTECTED = {"_assert_root_cfg_resolved", "_require_filled", "_step"}
-
-# Still to be removed. These two then go too.
-PACKAGES_WITH_CYCLES = {"train"}
-KNOWN_PRIVATE_USES = {
-    "callbacks": "_device_list",
-    "cli": "_comparison _reports",
-    "evals": "_global_batches _inherited",
-    "export": "_batch_spec _find",
-    "hooks": "_alarm _controls _fires_on _look _prepare",
-    "inspect": "_batch_spec _last_step _stop_step _unchecked",
-    "konfig": "_inherited",
-    "launch": "_inline_evals",
-    "train": "_alarm _check _check_metric_names _device_list _excuse _fires_on _has_init_transform "
-    "_is_customised _is_overdue _needs_optimizer _num_batch_shards _observers _prepare "
-    "_put_replicated _resident _shardings",
-    "writers": "_inherited",
-}
+PROTECTED = {"_assert_root_cfg_resolved", "_before_update", "_prepare", "_require_filled", "_step"}
 
 
 def is_private(name):
@@ -137,15 +120,13 @@ def private_overrides(modules):
 
 
 def test_no_files_import_each_other():
-    modules = {k: v for k, v in read_modules().items() if package_of(k) not in PACKAGES_WITH_CYCLES}
-    assert find_cycle(modules) == []
+    assert find_cycle(read_modules()) == []
 
 
 def test_no_package_uses_a_private_name_of_another():
     modules = read_modules()
     found = {*private_uses(modules), *private_overrides(modules)}
-    known = {(user, name) for user, names in KNOWN_PRIVATE_USES.items() for name in names.split()}
-    assert sorted(found - known) == []
+    assert sorted(found) == []
 
 
 @pytest.mark.parametrize(

@@ -1,18 +1,20 @@
 """Code of yours, and ours, that runs beside the step."""
 
 from kauldron_lite._errors import explain_missing_names
-from kauldron_lite._triggers import EveryNEpochs, EveryNSteps, Once, Trigger
+from kauldron_lite._triggers import EveryNEpochs, EveryNSeconds, EveryNSteps, Once, Trigger
 from kauldron_lite.callbacks._callback import EVENTS as EVENTS
 from kauldron_lite.callbacks._callback import Callback
-from kauldron_lite.callbacks._callback import RunPlan as RunPlan
+from kauldron_lite.callbacks._callback import RunInfo as RunInfo
 from kauldron_lite.callbacks._callback import overrides as overrides
 from kauldron_lite.callbacks._callback import require_callback as require_callback
 from kauldron_lite.callbacks._context import Controls as Controls
-from kauldron_lite.callbacks._context import Event as Event
-from kauldron_lite.callbacks._context import Metrics as Metrics
+from kauldron_lite.callbacks._context import Request as Request
 from kauldron_lite.callbacks._context import StepContext
 from kauldron_lite.callbacks._context import memory_in_use as memory_in_use
-from kauldron_lite.callbacks._guards import EarlyStopping, NanGuard
+from kauldron_lite.callbacks._context import peek_state as peek_state
+from kauldron_lite.callbacks._dispatcher import Dispatcher as Dispatcher
+from kauldron_lite.callbacks._dispatcher import prepare_callback as prepare_callback
+from kauldron_lite.callbacks._guards import EarlyStopping, NanGuard, TimeLimit
 from kauldron_lite.callbacks._history import History
 from kauldron_lite.callbacks._monitors import LayerStats, Throughput
 from kauldron_lite.callbacks._monitors import Profiler as Profiler
@@ -21,6 +23,7 @@ __all__ = [
     "Callback",
     "EarlyStopping",
     "EveryNEpochs",
+    "EveryNSeconds",
     "EveryNSteps",
     "History",
     "LayerStats",
@@ -28,6 +31,7 @@ __all__ = [
     "Once",
     "StepContext",
     "Throughput",
+    "TimeLimit",
     "Trigger",
 ]
 

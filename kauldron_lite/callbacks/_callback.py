@@ -8,14 +8,16 @@ from typing import Any
 from etils import epath
 
 from kauldron_lite._errors import UserError, suggest
+from kauldron_lite._timeline import Timeline
 from kauldron_lite._triggers import EveryNSteps, Trigger
+from kauldron_lite._types import Batch
 from kauldron_lite.callbacks._context import StepContext
 from kauldron_lite.state import Context, TrainState
 from kauldron_lite.step import Backward, TrainStep
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class RunPlan:
+class RunInfo:
     """What is known of a run before it starts, for built-in callbacks to check and keep.
 
     `metric_names` are full names, or the folders of names that only running will tell.
@@ -23,11 +25,16 @@ class RunPlan:
 
     trainstep: TrainStep
     state_specs: TrainState
-    batch_spec: Any
+    batch_spec: Batch
     metric_names: Sequence[str]
-    steps_per_epoch: int | None
+    timeline: Timeline
     log_metrics_every: int
     workdir: epath.Path | None
+
+    @property
+    def steps_per_epoch(self) -> int | None:
+        """The batches in one pass over the data, if it says."""
+        return self.timeline.steps_per_epoch
 
     def require_metric(self, name: str) -> None:
         """Refuses a name that no loss, metric or evaluator of the run can produce."""
@@ -84,10 +91,10 @@ class Callback:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Takes back what `state_dict` gave, on a resume."""
 
-    def _look(self, ctx: StepContext) -> None:
-        """After every `on_step_begin`. If the update rings an alarm, again with its loss."""
+    def _before_update(self, ctx: StepContext) -> None:
+        """After every `on_step_begin`. If the update halts the device, again with its loss."""
 
-    def _prepare(self, plan: RunPlan) -> None:
+    def _prepare(self, info: RunInfo) -> None:
         """Refuses settings that do not fit the run, before it starts."""
 
 

@@ -1,6 +1,8 @@
 """What a callback is told, and what it may ask for."""
 
+import contextlib
 import dataclasses
+import enum
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
@@ -14,14 +16,26 @@ from kauldron_lite._errors import UserError, suggest
 from kauldron_lite.state import TrainState
 
 
+class Request(enum.Flag):
+    """What is asked of the loop. All processes vote, and serve what any has asked for."""
+
+    NONE = 0
+    STOP = enum.auto()
+    SAVE = enum.auto()
+    EVALUATE = enum.auto()
+    PAUSE = enum.auto()  # Ends this launch, and leaves the run unfinished.
+
+
 class Controls(Protocol):
     """The side of the loop that callbacks act on."""
 
     def peek_state(self) -> TrainState: ...
-    def lend_state(self) -> TrainState: ...
+    def snapshot(self) -> TrainState: ...
     def replace_state(self, state: TrainState) -> None: ...
     def log(self, step: int, values: Mapping[str, Any]) -> dict[str, float]: ...
-    def request(self, what: str, reason: str | None = None) -> None: ...
+    def request(self, what: Request, reason: str | None = None) -> None: ...
+    def speaking(self, name: str) -> contextlib.AbstractContextManager[None]: ...
+    def train_seconds(self) -> float: ...
 
 
 class Metrics(Mapping[str, float]):
@@ -61,7 +75,6 @@ class Event:
     batch: Callable[[], Any] = lambda: None
     values: Mapping[str, Any] | None = None  # By the keys in `needs`.
     needs: tuple[str, ...] = ()
-    train_seconds: float = 0.0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -113,7 +126,7 @@ class StepContext:
     @functools.cached_property
     def state(self) -> TrainState | None:
         """The current state. Once read it stays readable, at the price of one copy."""
-        return self._controls("state").lend_state() if self._event.has_state else None
+        return self._controls("state").snapshot() if self._event.has_state else None
 
     @functools.cached_property
     def batch(self) -> Any:
@@ -142,15 +155,15 @@ class StepContext:
 
     def request_stop(self, reason: str | None = None) -> None:
         """Ends training after this step's events, with a checkpoint. `reason` is printed."""
-        self._controls("request_stop").request("stop", reason)
+        self._controls("request_stop").request(Request.STOP, reason)
 
     def request_save(self) -> None:
         """Saves a checkpoint of this step."""
-        self._controls("request_save").request("save")
+        self._controls("request_save").request(Request.SAVE)
 
     def request_eval(self) -> None:
         """Runs, at this step, every evaluator that runs inside training."""
-        self._controls("request_eval").request("eval")
+        self._controls("request_eval").request(Request.EVALUATE)
 
     def replace_state(self, state: TrainState) -> None:
         """Goes on from `state`, which must have the same step, structure, shapes and types."""
@@ -167,6 +180,11 @@ class StepContext:
                 f"Use `ctx.{name}` during the event; what you read then, you can keep."
             )
         return self._event.controls
+
+
+def peek_state(ctx: StepContext) -> TrainState:
+    """The state without the copy that `ctx.state` costs. It must not outlive the event."""
+    return ctx._controls("state").peek_state()
 
 
 def memory_in_use(device: jax.Device) -> float | None:

@@ -5,10 +5,10 @@ import logging
 import math
 from typing import Any, Literal
 
-from kauldron_lite._errors import UserError, require_count
-from kauldron_lite._triggers import AnyOf, EveryNSteps
-from kauldron_lite.callbacks._callback import Callback, RunPlan
-from kauldron_lite.callbacks._context import StepContext
+from kauldron_lite._errors import UserError, require_choice, require_count, require_positive
+from kauldron_lite._triggers import AnyOf, EveryNSeconds, EveryNSteps
+from kauldron_lite.callbacks._callback import Callback, RunInfo
+from kauldron_lite.callbacks._context import Request, StepContext
 from kauldron_lite.step import NonFiniteError
 
 _log = logging.getLogger(__name__)
@@ -35,15 +35,14 @@ class EarlyStopping(Callback):
 
     def __post_init__(self) -> None:
         require_count("EarlyStopping.patience", self.patience)
-        if self.mode not in ("min", "max"):
-            raise UserError(f"EarlyStopping.mode must be 'min' or 'max', not {self.mode!r}.")
+        require_choice("EarlyStopping.mode", self.mode, ("min", "max"))
         if not self.min_delta >= 0:
             raise UserError(f"EarlyStopping.min_delta must be 0 or more, not {self.min_delta!r}.")
 
-    def _prepare(self, plan: RunPlan) -> None:
-        plan.require_metric(self.metric)
+    def _prepare(self, info: RunInfo) -> None:
+        info.require_metric(self.metric)
         is_train = self.metric.startswith("train/")
-        self.when = EveryNSteps(plan.log_metrics_every) if is_train else AnyOf()
+        self.when = EveryNSteps(info.log_metrics_every) if is_train else AnyOf()
 
     def on_train_begin(self, ctx: StepContext) -> None:
         self.readings = [(s, value) for s, value in self.readings if ctx.step and s <= ctx.step]
@@ -95,7 +94,7 @@ class NanGuard(Callback):
     def on_train_begin(self, ctx: StepContext) -> None:
         self.skipped = {step: why for step, why in self.skipped.items() if step <= ctx.step}
 
-    def _excuse(self, step: int, problem: str) -> None:
+    def _on_non_finite(self, step: int, problem: str) -> None:
         if len(self.skipped) >= self.max_skips:
             limit = f"NanGuard has already skipped {len(self.skipped)} updates, which is its limit."
             raise NonFiniteError(f"{problem} {limit}", step)
@@ -107,3 +106,24 @@ class NanGuard(Callback):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.skipped = dict(state["skipped"])
+
+
+@dataclasses.dataclass(eq=False)
+class TimeLimit(Callback):
+    """Saves and ends each launch soon after `seconds`. The run stays unfinished, as after SIGTERM.
+
+    The time counts from the call of `train()`, which then returns. Leave room for three steps,
+    an evaluation that is due, and the save.
+    """
+
+    seconds: float
+
+    def __post_init__(self) -> None:
+        require_positive("TimeLimit.seconds", self.seconds)
+
+    def _prepare(self, info: RunInfo) -> None:
+        self.when = EveryNSeconds(self.seconds)
+
+    def on_step_end(self, ctx: StepContext) -> None:
+        reason = f"its limit of {self.seconds:g} seconds"
+        ctx._controls("request_stop").request(Request.PAUSE, reason)

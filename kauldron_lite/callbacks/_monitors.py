@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from kauldron_lite import kontext
 from kauldron_lite._errors import UserError, require_count
 from kauldron_lite._triggers import EveryNSteps, Trigger
-from kauldron_lite.callbacks._callback import Callback, RunPlan
+from kauldron_lite.callbacks._callback import Callback, RunInfo
 from kauldron_lite.callbacks._context import StepContext
 
 _log = logging.getLogger(__name__)
@@ -36,16 +36,16 @@ class Throughput(Callback):
         if len(given) == 1 or not all(x > 0 for x in given):
             raise UserError("For MFU, Throughput needs a positive flops_per_token and peak_flops.")
 
-    def _prepare(self, plan: RunPlan) -> None:
-        if plan.trainstep.tokens is None:
+    def _prepare(self, info: RunInfo) -> None:
+        if info.trainstep.tokens is None:
             raise UserError("Set Trainer.tokens, as in kd.train.TokenCount(key='batch.tokens').")
-        self._devices = len(plan.trainstep.sharding._device_list)
+        self._devices = info.trainstep.sharding.device_mesh.size
 
     def on_train_begin(self, ctx: StepContext) -> None:
-        self._last = (ctx.tokens_seen, ctx._event.train_seconds)
+        self._last = self._reading(ctx)
 
     def on_step_end(self, ctx: StepContext) -> None:
-        (tokens, seconds), self._last = self._last, (ctx.tokens_seen, ctx._event.train_seconds)
+        (tokens, seconds), self._last = self._last, self._reading(ctx)
         if ctx.tokens_seen is None or tokens is None:
             return
         rate = (ctx.tokens_seen - tokens) / (self._last[1] - seconds)
@@ -53,6 +53,9 @@ class Throughput(Callback):
         if self.flops_per_token and self.peak_flops:
             peak = self.peak_flops * self._devices
             ctx.log({"perf_stats/mfu": rate * self.flops_per_token / peak})
+
+    def _reading(self, ctx: StepContext) -> tuple[int | None, float]:
+        return ctx.tokens_seen, ctx._controls("log").train_seconds()
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
@@ -109,8 +112,8 @@ class Profiler(Callback):
         self.when = _Edges(self)
         self._folder: Any = None
 
-    def _prepare(self, plan: RunPlan) -> None:
-        if plan.workdir is None:
+    def _prepare(self, info: RunInfo) -> None:
+        if info.workdir is None:
             raise UserError("The profiler needs a workdir to write to.")
 
     def _position(self, step: int) -> int:

@@ -45,7 +45,6 @@ class BaseCheckpointer(Inheriting):
         return self.when.fires_at(step)
 
     def _is_overdue(self, seconds: float) -> bool:
-        """Whether to save at the next chance, `seconds` after the last save."""
         return False
 
     def maybe_save(self, state: Any, *, step: int, **options: Any) -> bool:
@@ -87,7 +86,7 @@ class BaseCheckpointer(Inheriting):
         return state
 
     def resume(self, state_spec: _State) -> tuple[_State, Any] | None:
-        """The state and progress of the newest sound checkpoint, or None for a new run.
+        """The state and progress of the newest valid checkpoint, or None for a new run.
 
         Only the workdir's one writer may call it: it tidies up, and sets damaged steps aside.
         """
@@ -102,7 +101,7 @@ class BaseCheckpointer(Inheriting):
         return None
 
     def _check_metric_names(self, names: Iterable[str]) -> None:
-        """Raises if the best checkpoint is chosen by a metric that is not among `names`."""
+        pass
 
     def reload(self) -> None:
         """Does nothing: no listing is cached."""
@@ -121,3 +120,13 @@ class BaseCheckpointer(Inheriting):
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class NoopCheckpointer(BaseCheckpointer):
     """Saves nothing."""
+
+
+def is_overdue(checkpointer: BaseCheckpointer, seconds: float) -> bool:
+    """Whether to save at the next chance, `seconds` after the last save."""
+    return checkpointer._is_overdue(seconds)
+
+
+def require_ranking_metric(checkpointer: BaseCheckpointer, names: Iterable[str]) -> None:
+    """Raises if the best checkpoint is chosen by a metric that is not among `names`."""
+    checkpointer._check_metric_names(names)

@@ -12,7 +12,14 @@ from typing import Any, TypeVar
 
 from etils import epath
 
-from kauldron_lite._errors import UserError, require_count, suggest
+from kauldron_lite._errors import (
+    UserError,
+    require_choice,
+    require_count,
+    require_kind,
+    require_optional_counts,
+    suggest,
+)
 from kauldron_lite._inherit import inherit
 from kauldron_lite._triggers import AnyOf, EveryNSteps, Once, Trigger
 from kauldron_lite.checkpoints import _hosts, _leaves, _reading, _writing
@@ -71,21 +78,17 @@ class Checkpointer(BaseCheckpointer):
     create: bool = dataclasses.field(default=True, repr=False)
 
     def __post_init__(self) -> None:
-        for name in ("save_interval_steps", "max_to_keep", "keep_period"):
-            if getattr(self, name) is not None:
-                require_count(f"Checkpointer.{name}", getattr(self, name))
+        require_optional_counts(self, "save_interval_steps", "max_to_keep", "keep_period")
         for name, kind, example in (
             ("save_interval_secs", int | float, "a number of seconds"),
             ("save_on_steps", Collection, "a list of steps"),
             ("keep_time_interval", datetime.timedelta, "a datetime.timedelta"),
             ("best_metric_path", str, "a name such as 'eval/losses/total'"),
         ):
-            if (value := getattr(self, name)) is not None and not isinstance(value, kind):
-                raise UserError(f"Checkpointer.{name} must be {example}, not {value!r}.")
+            require_kind(f"Checkpointer.{name}", getattr(self, name), kind | None, example)
         for step in self.save_on_steps or ():
             require_count("Each of Checkpointer.save_on_steps", step, least=0)
-        if self.best_mode not in ("max", "min"):
-            raise UserError(f"Checkpointer.best_mode is 'max' or 'min', not {self.best_mode!r}.")
+        require_choice("Checkpointer.best_mode", self.best_mode, ("max", "min"))
 
     @property
     def when(self) -> Trigger:
@@ -199,7 +202,7 @@ class Checkpointer(BaseCheckpointer):
                 name = _hosts.on_primary(functools.partial(store.set_aside, step))
                 _log.warning("%s It has been set aside as %s.", error, name)
         raise DamagedCheckpointError(
-            f"No checkpoint in {store.root} is sound. Put a good copy back, or, to start again "
+            f"No checkpoint in {store.root} is valid. Put a good copy back, or, to start again "
             "from step 0, move that folder away or use another workdir."
         )
 

@@ -13,7 +13,8 @@ from kauldron_lite.checkpoints._errors import CheckpointError, DamagedCheckpoint
 from kauldron_lite.checkpoints._leaves import Spec
 
 FILE_NAME = "manifest.json"
-VERSION = 1
+VERSION = 2
+_READABLE = (1, 2)  # They differ only in the loop's `progress`.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -39,17 +40,18 @@ class Manifest:
         content = (folder / FILE_NAME).read_bytes()
         try:
             fields = json.loads(content)
-            # Summed with our own version, so that a flipped bit there is no newer format.
-            sound = fields.pop("crc32", None) == _crc32({**fields, "version": VERSION})
+            # Summed with the versions that we know, so that a flipped bit there is no newer format.
+            crc32 = fields.pop("crc32", None)
+            summed = [x for x in _READABLE if crc32 == _crc32({**fields, "version": x})]
             version = fields.pop("version")
         except (ValueError, TypeError, KeyError, AttributeError):
-            sound, version = False, None
-        if not sound and isinstance(version, int) and version > VERSION:
+            summed, version = [], None
+        if not summed and isinstance(version, int) and version > VERSION:
             raise CheckpointError(
                 f"{folder} has format version {version}, and this kauldron_lite reads up to "
                 f"version {VERSION}. Upgrade kauldron_lite."
             )
-        if not sound or version != VERSION:
+        if version not in summed:
             raise DamagedCheckpointError(f"{folder} is damaged: {FILE_NAME} fails its checksum.")
         leaves = fields.pop("leaves").items()
         return cls(**fields, leaves={name: Spec(tuple(s), *rest) for name, (s, *rest) in leaves})

@@ -26,12 +26,11 @@ def add_compare_flags(parser: argparse.ArgumentParser) -> None:
 def compare(args: argparse.Namespace) -> None:
     """Show how runs differ: their status, config values, and final and best metrics."""
     # Imported here so that `--help` does not wait for JAX.
-    from kauldron_lite.inspect import _reports
-    from kauldron_lite.inspect._comparison import Comparison, printable
+    from kauldron_lite.inspect import Comparison, print_tables, printable, to_csv, to_html
 
     try:
         comparison = Comparison(args.runs, args.metrics, args.min, args.max)
-        files = {args.csv: (_reports.to_csv, "utf-8-sig"), args.html: (_reports.to_html, "utf-8")}
+        files = {args.csv: (to_csv, "utf-8-sig"), args.html: (to_html, "utf-8")}
         files.pop(None, None)
         if args.csv and args.html and args.csv.resolve() == args.html.resolve():
             raise UserError(f"--csv and --html are both {args.csv}.")
@@ -43,7 +42,7 @@ def compare(args: argparse.Namespace) -> None:
             path.write_text(render(comparison), encoding=encoding)
     except (UserError, OSError) as error:
         raise UserError(printable(error)) from None
-    _reports.print_tables(comparison)
+    print_tables(comparison)
     for path in files:
         print(f"Wrote {path}.")
 

@@ -3,13 +3,30 @@
 from kauldron_lite._errors import explain_missing_names
 from kauldron_lite.data import _transforms, loaders, py
 from kauldron_lite.data import tf as tf
+from kauldron_lite.data._arrays import without_text as without_text
+from kauldron_lite.data._cursor import Cursor as Cursor
 from kauldron_lite.data._dataset import IterableDataset
+from kauldron_lite.data._dataset import known_length as known_length
 from kauldron_lite.data._in_memory import InMemoryPipeline
 from kauldron_lite.data._iterable import IterablePipeline
+from kauldron_lite.data._on_policy import OnPolicyPipeline
+from kauldron_lite.data._on_policy import drawn_spec as drawn_spec
 from kauldron_lite.data._pipeline import Pipeline
+from kauldron_lite.data._prefetcher import Prefetcher as Prefetcher
+from kauldron_lite.data._stream import Stream as Stream
+from kauldron_lite.data._stream import batch_size_of as batch_size_of
+from kauldron_lite.data._stream import require_a_batch as require_a_batch
 from kauldron_lite.data._transforms import *  # noqa: F403
 
-__all__ = ["InMemoryPipeline", "IterableDataset", "IterablePipeline", "Pipeline", "loaders", "py"]
+__all__ = [
+    "InMemoryPipeline",
+    "IterableDataset",
+    "IterablePipeline",
+    "OnPolicyPipeline",
+    "Pipeline",
+    "loaders",
+    "py",
+]
 __all__ += _transforms.__all__
 
 __getattr__ = explain_missing_names(__name__)

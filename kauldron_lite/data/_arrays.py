@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from kauldron_lite._errors import UserError
+from kauldron_lite._types import Batch
 from kauldron_lite.kontext import dotted
 
 
@@ -34,6 +35,21 @@ def _as_array(node: Any) -> Any:
 def as_batch(tree: Any) -> Any:
     """The tree as NumPy arrays of the types that JAX computes in. Refuses values that overflow."""
     return jax.tree.map_with_path(_narrow, as_arrays(tree))
+
+
+def without_text(batch: Batch) -> Batch:
+    """`batch` less its string and object fields, which no device can hold."""
+    if isinstance(batch, Mapping):
+        return {key: without_text(x) for key, x in batch.items() if not _is_text(x)}
+    return batch
+
+
+def _is_text(field: Any) -> bool:
+    if isinstance(field, list | tuple):
+        return bool(field) and all(map(_is_text, field))
+    return isinstance(field, str | bytes) or (
+        hasattr(field, "dtype") and getattr(field.dtype, "kind", "f") in "OUST"
+    )
 
 
 def is_ragged(array: np.ndarray) -> bool:

@@ -1,11 +1,10 @@
 """An iterable of batches, and the ways to derive one from another."""
 
 import abc
-import collections
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -13,6 +12,7 @@ import jax
 from kauldron_lite import sharding as shardings
 from kauldron_lite._errors import UserError, require_count
 from kauldron_lite.data._arrays import as_arrays, with_rows
+from kauldron_lite.data._prefetcher import Prefetcher
 
 _END = object()
 
@@ -82,14 +82,18 @@ class IterableDataset(abc.ABC):
         require_count("The argument of prefetch()", buffer_size)
 
         def read_ahead() -> Iterator[Any]:
-            with ThreadPoolExecutor(max_workers=1) as thread:
-                request = functools.partial(thread.submit, next, iter(self), _END)
-                pending = collections.deque(request() for _ in range(buffer_size))
-                while (batch := pending.popleft().result()) is not _END:
-                    pending.append(request())
-                    yield batch
+            with contextlib.closing(Prefetcher(self, buffer_size)) as batches:
+                yield from batches
 
         return Derived(read_ahead, self.__len__, self.endless)
+
+
+def known_length(batches: Any) -> int | None:
+    """How many batches there are, unless they are endless or do not say."""
+    try:
+        return len(batches)
+    except TypeError:
+        return None
 
 
 class Derived(IterableDataset):

@@ -11,8 +11,9 @@ import numpy as np
 
 from kauldron_lite._errors import UserError, require_count
 from kauldron_lite.data._arrays import as_batch, as_columns, count_rows, with_rows
+from kauldron_lite.data._cursor import Epochs
 from kauldron_lite.data._dataset import Derived, IterableDataset
-from kauldron_lite.data._pipeline import EpochPipeline, Resident
+from kauldron_lite.data._pipeline import EpochPipeline
 from kauldron_lite.data._transforms._apply import apply_transforms, split_at_random
 from kauldron_lite.data._transforms._draws import Draws
 
@@ -80,8 +81,7 @@ class InMemoryPipeline(EpochPipeline):
 
     @functools.cached_property
     def steps_per_epoch(self) -> int:
-        full, rest = divmod(self.num_examples, self.batch_size)
-        return max(1, full + (rest > 0 and not self.drop_remainder))
+        return self._epochs.batches_per_epoch
 
     @functools.cached_property
     def element_spec(self) -> Any:
@@ -90,33 +90,35 @@ class InMemoryPipeline(EpochPipeline):
 
     def iter_from(self, step: int, state: Any = None) -> Iterator[Any]:
         self._require_a_batch()
-        steps = itertools.count(step) if self.endless else range(step, len(self))
-        places = (divmod(number, self.steps_per_epoch) for number in steps)
-        return (self._batch(self._host_rows(epoch, number), epoch) for epoch, number in places)
+        epochs = self._epochs
+        start = epochs.start(step, state)
+        numbers = itertools.count() if self.endless else range(len(self) - step)
+        places = (divmod(epochs.advance(start, number), epochs.length) for number in numbers)
+        return (self._batch(self._host_rows(epoch, first), epoch) for epoch, first in places)
 
     def one_pass(self) -> IterableDataset:
         def shares() -> list[np.ndarray]:
-            numbers = range(-(-self.num_examples // self.batch_size))
-            return [rows for number in numbers if len(rows := self._host_rows(0, number))]
+            firsts = range(0, self.num_examples, self.batch_size)
+            return [rows for first in firsts if len(rows := self._host_rows(0, first))]
 
         return Derived(lambda: (self._batch(rows, 0) for rows in shares()), lambda: len(shares()))
 
-    def _resident(self) -> Resident | None:
-        return None if self._loaded.per_batch else Resident(self.examples, self._indices)
+    @functools.cached_property
+    def _epochs(self) -> Epochs:
+        return Epochs(self.num_examples, self.batch_size, None if self.drop_remainder else 1)
 
-    def _indices(self, step: int, count: int) -> np.ndarray:
+    def _indices(self, example: int, count: int) -> np.ndarray:
+        """The rows of up to `count` batches of one size, from an example of all epochs on."""
         self._require_a_batch()
-        size, full = self.batch_size, self.num_examples // self.batch_size
-        stop = step + count if self.endless else min(step + count, len(self))
-        runs: list[np.ndarray] = []
-        while step < stop:
-            epoch, first = divmod(step, self.steps_per_epoch)
-            if first == full:  # The smaller last batch goes alone.
-                runs = runs or [self._order(epoch)[None, full * size :]]
+        size, runs = self.batch_size, list[np.ndarray]()
+        while count and (self.num_epochs is None or example < self.num_epochs * self.num_examples):
+            epoch, first = divmod(example, self.num_examples)
+            rows = self._order(epoch)[first:]
+            if not (full := min(len(rows) // size, count)):  # The smaller last batch goes alone.
+                runs = runs or [rows[None]]
                 break
-            last = min(full, first + stop - step)
-            runs.append(self._order(epoch)[first * size : last * size].reshape(-1, size))
-            step += last - first
+            runs.append(rows[: full * size].reshape(full, size))
+            example, count = self._epochs.advance(example, full), count - full
         return np.concatenate(runs) if runs else np.empty((0, size), np.int32)
 
     def _require_a_batch(self) -> None:
@@ -127,9 +129,9 @@ class InMemoryPipeline(EpochPipeline):
                 f"{self.batch_size}. Lower batch_size, or set drop_remainder=False."
             )
 
-    def _host_rows(self, epoch: int, number: int) -> np.ndarray:
+    def _host_rows(self, epoch: int, first: int) -> np.ndarray:
         host, hosts = jax.process_index(), jax.process_count()
-        rows = self._order(epoch)[number * self.batch_size :][: self.host_batch_size * hosts]
+        rows = self._order(epoch)[first:][: self.host_batch_size * hosts]
         return rows[len(rows) * host // hosts : len(rows) * (host + 1) // hosts]
 
     def _batch(self, rows: np.ndarray, epoch: int) -> Any:

@@ -9,11 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from kauldron_lite._errors import UserError
+from kauldron_lite._errors import UserError, require_optional_counts
 from kauldron_lite.data._arrays import as_batch, with_rows
 from kauldron_lite.data._dataset import Derived, IterableDataset
 from kauldron_lite.data._pipeline import EpochPipeline
-from kauldron_lite.data._position import Cursor, Positioned
+from kauldron_lite.data._position import Pass, Positioned
 
 _USED_UP = (
     "IterablePipeline.source is an iterator, which can be read only once, and it is needed again. "
@@ -28,42 +28,53 @@ class _Reader:
     """
 
     def __init__(self, source: Any) -> None:
-        self.source = source
+        self.source, self.may_look_again = source, False
+        self._start: Any = None  # The source's state before the waiting look.
         self.spec: Any = None  # Set once a batch has been read.
-        self._waiting: tuple[Cursor, Any] | None = None
+        self._waiting: tuple[Pass, Any] | None = None
 
-    def open(self, state: Any = None) -> Cursor:
+    def open(self, state: Any = None) -> Pass:
         """A new pass, from the start or from a saved position."""
         self._waiting = None
         if isinstance(self.source, Iterator) and self.spec is not None and state is None:
             raise UserError(_USED_UP)
         batches = self.source if isinstance(self.source, Iterable) else self.source()
         _require_batches(batches, "What IterablePipeline.source returns")
-        return Cursor(batches, state)
+        return Pass(batches, state)
 
-    def look(self) -> tuple[Cursor, Any]:
+    def look(self) -> tuple[Pass, Any]:
         """A pass that has just yielded its first batch, and that batch."""
         if self._waiting is None:
-            cursor = self.open()
-            if (first := next(cursor.batches, None)) is None:
+            current = self.open()
+            self._start = current.get_state() if self.may_look_again else None
+            if (first := next(current.batches, None)) is None:
                 raise UserError(
                     "IterablePipeline.source yields no batch. Is it empty, or does it hand out an "
                     "iterator that is used up?"
                 )
             self.spec = self.spec or with_rows(as_batch(first), lambda n: n * jax.process_count())
-            self._waiting = cursor, first
+            self._waiting = current, first
         return self._waiting
 
-    def read(self, state: Any = None) -> Iterator[tuple[Cursor, Any]]:
-        """The batches of one pass, as the source gives them, each with its cursor."""
+    def look_again(self) -> None:
+        """Draws the batch of a waiting look anew, unless its source cannot go back."""
+        if self._waiting and not isinstance(self.source, Iterator):
+            earlier, first = self._waiting
+            current = self.open(self._start)
+            if current.iterator is not earlier.iterator or self._start is not None:
+                first = next(current.batches, first)
+            self._waiting = current, first
+
+    def read(self, state: Any = None) -> Iterator[tuple[Pass, Any]]:
+        """The batches of one pass, as the source gives them, each with that pass."""
         if state is None:
             yield (start := self.look())
             if self._waiting is not start:  # Another reader went on with that pass meanwhile.
                 start = self.look()
-            cursor, self._waiting = start[0], None
+            current, self._waiting = start[0], None
         else:
-            cursor = self.open(state)
-        yield from zip(itertools.repeat(cursor), cursor.batches)
+            current = self.open(state)
+        yield from zip(itertools.repeat(current), current.batches)
 
 
 def _require_batches(batches: Any, place: str) -> None:
@@ -91,15 +102,19 @@ class IterablePipeline(EpochPipeline):
         num_epochs: None repeats forever.
         steps_per_epoch: Counts this many batches as an epoch, while the source is read on and
             restarted only at its end. By default an epoch is one pass over the source.
+        lookahead: How many batches training may draw before their turn. With 0, each is drawn
+            after the events of the step before. By default a thread reads thousands ahead.
     """
 
-    source: Any
+    source: Any = dataclasses.field(kw_only=False)
     steps_per_epoch: int | None = None
+    lookahead: int | None = None
     _reader: Any = dataclasses.field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require_counts("steps_per_epoch")
+        require_optional_counts(self, "steps_per_epoch")
+        require_optional_counts(self, "lookahead", least=0)
         if not callable(self.source):
             _require_batches(self.source, "IterablePipeline.source")
         if self._stated_epoch is None:
@@ -112,6 +127,7 @@ class IterablePipeline(EpochPipeline):
             object.__setattr__(self, "steps_per_epoch", length)
         if self._reader is None or self._reader.source is not self.source:
             object.__setattr__(self, "_reader", _Reader(self.source))
+        self._reader.may_look_again |= self.lookahead is not None
 
     @property
     def _stated_epoch(self) -> int | None:
@@ -134,9 +150,9 @@ class IterablePipeline(EpochPipeline):
         by_passes = self.num_epochs is not None and self._stated_epoch is None
         passes = range(done, self.num_epochs or 0) if by_passes else itertools.count(done)
         stream = (
-            ((number, cursor), batch)
+            ((number, current), batch)
             for number in passes
-            for cursor, batch in self._reader.read(position if number == done else None)
+            for current, batch in self._reader.read(position if number == done else None)
         )
         skip = step if state is None else 0
         stop = None if by_passes or self.endless else skip + max(len(self) - step, 0)
@@ -150,6 +166,6 @@ class IterablePipeline(EpochPipeline):
         return epoch.map(lambda pair: as_batch(pair[1]))
 
 
-def _describe(place: tuple[int, Cursor]) -> Any:
+def _describe(place: tuple[int, Pass]) -> Any:
     position = place[1].get_state()
     return None if position is None else {"passes": place[0], "source": position}

@@ -3,31 +3,17 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, ClassVar
 
 import jax
-import numpy as np
 
-from kauldron_lite._errors import UserError, require_count
+from kauldron_lite._errors import UserError, require_count, require_optional_counts
 from kauldron_lite._inherit import Inheriting, inherit
 from kauldron_lite.data._arrays import as_batch
+from kauldron_lite.data._cursor import Epochs
 from kauldron_lite.data._dataset import IterableDataset
-from kauldron_lite.data._position import Cursor, Positioned
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Resident:
-    """Data that can stay on the device, so that only indices travel.
-
-    Attributes:
-        examples: Every example after the transforms, as host arrays.
-        indices: `indices(step, count)` is an int32 `[n, batch]` array with the rows of up to
-            `count` consecutive global batches of one size. `n` is 0 once the data has ended.
-    """
-
-    examples: Any
-    indices: Callable[[int, int], np.ndarray]
+from kauldron_lite.data._position import Pass, Positioned
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -42,8 +28,10 @@ class Pipeline(IterableDataset, Inheriting):
     batch_size: int | None = None
     seed: int = inherit("seed")
 
+    _state_counts_examples: ClassVar[bool] = False
+
     def __post_init__(self) -> None:
-        self._require_counts("batch_size", least=0)
+        require_optional_counts(self, "batch_size", least=0)
 
     @property
     def host_batch_size(self) -> int:
@@ -69,9 +57,9 @@ class Pipeline(IterableDataset, Inheriting):
         The iterator may have `get_state()`, whose value after `step` batches comes back as
         `state`. Without a state, the earlier batches are read and skipped.
         """
-        cursor = Cursor(self, state)
-        batches = itertools.islice(cursor.batches, step if state is None else 0, None)
-        return Positioned(((cursor, as_batch(batch)) for batch in batches), Cursor.get_state)
+        current = Pass(self, state)
+        batches = itertools.islice(current.batches, step if state is None else 0, None)
+        return Positioned(((current, as_batch(batch)) for batch in batches), Pass.get_state)
 
     def one_pass(self) -> IterableDataset:
         """Every example once. The last batch may be smaller, and some hosts may lack it."""
@@ -79,18 +67,14 @@ class Pipeline(IterableDataset, Inheriting):
         epoch = self if self.steps_per_epoch is None else self.take(self.steps_per_epoch)
         return epoch.map(as_batch)
 
-    def _resident(self) -> Resident | None:
-        """The data as whole arrays, if its batches are nothing but rows of them."""
+    @functools.cached_property
+    def _epochs(self) -> Epochs | None:
+        """How examples make batches, if `iter_from` can start at any of them."""
         return None
 
     @functools.cached_property
     def _name(self) -> str:
         return type(self).__name__
-
-    def _require_counts(self, *fields: str, least: int = 1) -> None:
-        for field in fields:
-            if (value := getattr(self, field)) is not None:
-                require_count(f"{self._name}.{field}", value, least=least)
 
     def _require_an_end(self) -> None:
         if self.endless and self.steps_per_epoch is None:
@@ -108,7 +92,7 @@ class EpochPipeline(Pipeline):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require_counts("num_epochs")
+        require_optional_counts(self, "num_epochs")
 
     def __iter__(self) -> Iterator[Any]:
         return self.iter_from(0)

@@ -23,12 +23,12 @@ class Positioned(Iterator[Any]):
         return None if self._place is None else self._describe(self._place)
 
 
-class Cursor:
+class Pass:
     """One pass over an iterable of batches. The iterable or its iterator may keep a position."""
 
     def __init__(self, iterable: Any, state: Any = None) -> None:
         self._get = _restore(iterable, state)
-        iterator = iter(iterable)
+        self.iterator = iterator = iter(iterable)
         self._get = self._get or _restore(iterator, state)
         self.batches = map(next, itertools.repeat(iterator))  # It may lack `__iter__`.
         if not self._get and state is not None:

@@ -6,10 +6,10 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from kauldron_lite._errors import UserError, require_folder_name
-from kauldron_lite._inherit import Inheriting, inherit, is_filled
+from kauldron_lite._errors import UserError, located, require_folder_name, require_kind
+from kauldron_lite._inherit import Inheriting, adapt_field, inherit, is_filled
 from kauldron_lite._triggers import EveryNEpochs, Trigger
-from kauldron_lite.evals._strategies import RunStrategy
+from kauldron_lite.evals._strategies import RunStrategy, Standalone
 from kauldron_lite.state import AuxiliariesState, TrainState, as_number, by_tag
 from kauldron_lite.writers import WriterBase
 
@@ -48,8 +48,7 @@ class EvaluatorBase(Inheriting):
         require_folder_name("an evaluator", self.name)
         if self.name.lower() in _TAKEN_NAMES or self.name.endswith((".json", ".txt", ".lock")):
             raise UserError(f"{self.name!r} cannot name an evaluator: the workdir uses that name.")
-        if not isinstance(self.run, Trigger):
-            raise UserError(f"`run` must be like kd.evals.EveryNSteps(100), not {self.run!r}.")
+        require_kind("`run`", self.run, Trigger, "like kd.evals.EveryNSteps(100)")
         # The loop asks `run` ahead of time, so these two overrides would be ignored.
         has_rule = hasattr(self.run, "should_eval_in_train") and not isinstance(
             self.run, RunStrategy
@@ -57,12 +56,7 @@ class EvaluatorBase(Inheriting):
         if has_rule or type(self).maybe_eval is not EvaluatorBase.maybe_eval:
             raise UserError("To choose the steps, subclass kd.evals.RunStrategy and set `run`.")
         if is_filled(self.writer) and self.writer.collection != self.name:
-            object.__setattr__(
-                self, "writer", dataclasses.replace(self.writer, collection=self.name)
-            )
-            if "writer" in self._inherited:  # The renamed copy is still the trainer's to replace.
-                inherited = {**self._inherited, "writer": ("writer", self.writer)}
-                object.__setattr__(self, "_inherited", inherited)
+            adapt_field(self, "writer", dataclasses.replace(self.writer, collection=self.name))
 
     def evaluate(self, state: TrainState, step: int) -> Any:
         """Evaluates `state` and writes the results.
@@ -108,6 +102,27 @@ def as_evaluator(name: str, value: Any) -> EvaluatorBase:
             raise UserError(f"This must be a kd.evals.Evaluator(...) or a function, not {value!r}.")
         return FunctionEvaluator(name=name, run=EveryNEpochs(1), fn=value)
     return value if value.name == name else value.replace(name=name)
+
+
+def inline(evaluators: Mapping[str, EvaluatorBase]) -> dict[str, EvaluatorBase]:
+    """Those that run inside training."""
+    return {name: x for name, x in evaluators.items() if not isinstance(x.run, Standalone)}
+
+
+def check_evaluators(
+    evaluators: Mapping[str, EvaluatorBase], state_specs: TrainState
+) -> dict[str, list[str]]:
+    """Traces each by shape, and returns its tags. "" stands for any."""
+    tags = {}
+    for name, evaluator in evaluators.items():
+        with located(f"evals.{name}"):
+            tags[name] = evaluator._check(state_specs)
+    return tags
+
+
+def need_optimizer(evaluators: Mapping[str, EvaluatorBase], state_specs: TrainState) -> bool:
+    """Whether any of them may read the optimizer's state."""
+    return any(evaluator._needs_optimizer(state_specs) for evaluator in evaluators.values())
 
 
 def scalars_of(result: Any) -> dict[str, float]:

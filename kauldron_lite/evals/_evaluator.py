@@ -1,6 +1,7 @@
 """The evaluator that runs the model over a data set."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -9,7 +10,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import flax.linen as nn
 import jax
 import numpy as np
 from jax.experimental import checkify
@@ -17,7 +17,8 @@ from jax.experimental import checkify
 from kauldron_lite import kontext
 from kauldron_lite._errors import UserError, located, require_count, suggest
 from kauldron_lite._inherit import inherit, is_filled
-from kauldron_lite.data import IterableDataset, Pipeline
+from kauldron_lite._types import Batch
+from kauldron_lite.data import IterableDataset, Pipeline, known_length, without_text
 from kauldron_lite.evals._base import EvaluatorBase
 from kauldron_lite.evals._fused import FusedSteps, Result, alone
 from kauldron_lite.losses import Loss
@@ -38,9 +39,7 @@ from kauldron_lite.step import (
     Precision,
     forward,
     inputs_read,
-    known_length,
     specs_of,
-    without_text,
 )
 
 _MAX_UNKNOWN_BATCHES = 10_000  # Data of unknown length that goes past this is taken for endless.
@@ -71,7 +70,7 @@ class Evaluator(EvaluatorBase):
     losses: Mapping[str, Loss] = inherit("train_losses")
     metrics: Mapping[str, Metric] = inherit("train_metrics")
     summaries: Mapping[str, Metric] = inherit("train_summaries")
-    model: nn.Module = inherit("model")
+    model: Any = inherit("model")
     model_method: str | None = None
     init_transform: InitTransform = dataclasses.field(default_factory=NoopTransform)
     checkify_error_categories: frozenset[Any] = inherit("checkify_error_categories")
@@ -98,7 +97,7 @@ class Evaluator(EvaluatorBase):
     @property
     def ds_iter(self) -> Iterator[Any]:
         """The batches of one evaluation, on the devices."""
-        return self.sharding._global_batches(self._host_batches())
+        return self.sharding.global_batches(self._host_batches())
 
     def evaluate(self, state: TrainState, step: int) -> AuxiliariesState:
         """Evaluates `state`, writes the results under `step`, and returns their states."""
@@ -118,15 +117,15 @@ class Evaluator(EvaluatorBase):
         self.writer.write_step_metrics(step=step, aux=merged, schedules={}, log_summaries=True)
         return merged
 
-    def step(self, *, step_nr: Any, state: TrainState, batch: Any) -> AuxiliariesState:
+    def step(self, *, step_nr: Any, state: TrainState, batch: Batch) -> AuxiliariesState:
         """The states for batch number `step_nr`."""
         return self._program(step_nr, state, without_text(batch))
 
-    def _step(self, step_nr: Any, state: TrainState, batch: Any) -> AuxiliariesState:
+    def _step(self, step_nr: Any, state: TrainState, batch: Batch) -> AuxiliariesState:
         context = self._context(step_nr, state, batch)
         return context.get_aux_state(return_losses=True, return_metrics=True, return_summaries=True)
 
-    def _context(self, step_nr: Any, state: TrainState, batch: Any) -> Context:
+    def _context(self, step_nr: Any, state: TrainState, batch: Batch) -> Context:
         context = forward(
             Context.from_state_and_batch(state=state, batch=batch),
             model=self.model,
@@ -164,7 +163,6 @@ class Evaluator(EvaluatorBase):
 
     @functools.cached_property
     def _observers(self) -> list[Observer]:
-        """The loop adds itself here while a callback has `on_eval_batch`."""
         return []
 
     def _results(self, state: TrainState) -> Iterator[Result]:
@@ -275,6 +273,16 @@ class Evaluator(EvaluatorBase):
             return not self.discard_opt
         _, is_read, _ = inputs_read(self._checked_step, 0, state_specs, self._batch_spec)
         return any(jax.tree.leaves(is_read.opt_state))
+
+
+@contextlib.contextmanager
+def observing(evaluator: EvaluatorBase, observer: Observer | None) -> Iterator[None]:
+    """Tells `observer` of each batch that is evaluated in the block, if `evaluator` has batches."""
+    with contextlib.ExitStack() as afterwards:
+        if observer and isinstance(evaluator, Evaluator):
+            evaluator._observers.append(observer)
+            afterwards.callback(evaluator._observers.remove, observer)
+        yield
 
 
 def _require_no_keys_of_training(aux: Auxiliaries, context: Context) -> None:

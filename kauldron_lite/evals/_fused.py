@@ -1,7 +1,6 @@
 """Many small batches of an evaluation in one transfer and one dispatch."""
 
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -9,9 +8,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from kauldron_lite._types import Batch
+from kauldron_lite.data import batch_size_of
 from kauldron_lite.sharding import ShardingStrategy
 from kauldron_lite.state import AuxiliariesState, TrainState
-from kauldron_lite.step import Batches, Stack, is_slow_in_loop, layout_of, operations, size_of
+from kauldron_lite.step import (
+    Batches,
+    Stack,
+    is_slow_in_loop,
+    layout_of,
+    operations,
+    size_of,
+    stack_batches,
+)
 
 _MAX_BATCHES = 64
 _MAX_BYTES = 4 * 2**20  # Of the batches and their states together.
@@ -39,24 +48,25 @@ class FusedSteps:
 
     def dispatches(self, state: TrainState, batches: Iterable[Any]) -> Iterator[Iterable[Result]]:
         """Queues each dispatch as it is reached. Reading its results waits for it."""
-        number = 0
-        for layout, alike in itertools.groupby(batches, layout_of):
-            for batch in alike:
-                self._looped = self._looped or (layout, self._length(state, batch))
-                if layout == self._looped[0] and (length := self._looped[1]) > 1:
-                    stack = Stack(batch, length)
-                    for member in itertools.chain([batch], itertools.islice(alike, length - 1)):
-                        stack.add(member)
-                    group, count = stack.put(self._sharding), stack.count
-                    states = self._loop(np.array([number, count], np.int32), state, group)
-                    yield _unstack(states, group, number, count)
-                    number += count
-                    continue
-                for placed in self._sharding._global_batches([batch]):
-                    yield alone(number, placed, self._step(np.int32(number), state, placed))
-                    number += 1
+        number, new_stack = 0, functools.partial(self._new_stack, state)
+        groups = stack_batches(batches, new_stack, max_batches=_MAX_BATCHES, max_bytes=_MAX_BYTES)
+        for stack, start, stop in (span for group, _ in groups for span in group):
+            if stack.length > 1:
+                numbers = np.array([number - start, start, stop], np.int32)
+                states = self._loop(numbers, state, stack.on_device)
+                yield _unstack(states, stack.on_device, number - start, range(start, stop))
+                number += stop - start
+            elif batch_size_of(stack[0]):
+                batch = self._sharding.put_batch(stack[0])
+                yield alone(number, batch, self._step(np.int32(number), state, batch))
+                number += 1
 
-    def _length(self, state: TrainState, batch: Any) -> int:
+    def _new_stack(self, state: TrainState, batch: Batch) -> Stack:
+        self._looped = self._looped or (layout_of(batch), self._length(state, batch))
+        layout, length = self._looped
+        return Stack(batch, max(length, 1) if layout_of(batch) == layout else 1, self._sharding)
+
+    def _length(self, state: TrainState, batch: Batch) -> int:
         if not (size := size_of(batch)):
             return 1
         traced = self._step.trace(np.int32(0), state, self._sharding.put_batch(batch))
@@ -65,13 +75,13 @@ class FusedSteps:
         return min(_MAX_BYTES // (size + size_of(traced.out_info)), _MAX_BATCHES)
 
 
-def alone(number: int, batch: Any, aux: AuxiliariesState) -> list[Result]:
+def alone(number: int, batch: Batch, aux: AuxiliariesState) -> list[Result]:
     """The results of a dispatch of one batch."""
     return [Result(number, lambda: batch, aux)]
 
 
 def _loop(step: Any, span: jax.Array, state: TrainState, group: Batches) -> AuxiliariesState:
-    first, count = span
+    first, start, stop = span
 
     def run(position: Any) -> AuxiliariesState:
         return step(first + position, state, group.at(position))
@@ -82,11 +92,13 @@ def _loop(step: Any, span: jax.Array, state: TrainState, group: Batches) -> Auxi
     length = len(jax.tree.leaves(group)[0])
     specs = jax.eval_shape(run, first)
     blank = jax.tree.map(lambda spec: jnp.zeros((length, *spec.shape), spec.dtype), specs)
-    return jax.lax.fori_loop(0, count, record, blank)
+    return jax.lax.fori_loop(start, stop, record, blank)
 
 
-def _unstack(states: AuxiliariesState, group: Batches, first: int, count: int) -> Iterator[Result]:
+def _unstack(
+    states: AuxiliariesState, group: Batches, first: int, positions: range
+) -> Iterator[Result]:
     leaves, structure = jax.tree.flatten(jax.device_get(states))
-    for position in range(count):
+    for position in positions:
         aux = jax.tree.unflatten(structure, [leaf[position, ...] for leaf in leaves])
         yield Result(first + position, functools.partial(group.take, position), aux)

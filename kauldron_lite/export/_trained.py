@@ -13,12 +13,12 @@ from kauldron_lite import konfig, kontext
 from kauldron_lite._errors import UserError, require_count
 from kauldron_lite._paths import as_path
 from kauldron_lite.checkpoints import Checkpointer, MissingCheckpointError, PartialKauldronLoader
-from kauldron_lite.data import Pipeline
+from kauldron_lite.data import Pipeline, without_text
 from kauldron_lite.export import _files
 from kauldron_lite.export._inference import Inference
 from kauldron_lite.optim import UseEmaParams
 from kauldron_lite.state import TrainState
-from kauldron_lite.step import describe, without_text
+from kauldron_lite.step import describe
 from kauldron_lite.train import Trainer
 
 
@@ -49,7 +49,7 @@ def load(
     state = loader.transform(specs.replace(opt_state=None, loss_scale=None))
     if ema:
         swap = ema if isinstance(ema, UseEmaParams) else UseEmaParams(partial_ok=True)
-        swap._find(specs.opt_state)  # Says so, before any reading, if there is no average.
+        jax.eval_shape(swap.transform, specs)  # Says so, before any reading, if it has no average.
         loader = dataclasses.replace(loader, new_to_old={"opt_state": "opt_state"})
         state = loader.transform_after_optimizer(state.replace(opt_state=specs.opt_state))
         state = swap.transform(state).replace(opt_state=None)
@@ -104,7 +104,7 @@ class TrainedModel:
             try:
                 found = self._look_up(self.state, numbers, np.int32(number), computed, method)
             except Exception as error:
-                if unlike := _unlike(numbers, self.trainer._batch_spec):
+                if unlike := _unlike(numbers, self.trainer.batch_spec):
                     raise UserError(f"The model cannot take this data: {unlike}.") from error
                 raise
             found |= {k: kontext.get_by_path({"batch": batch}, k) for k in keys if k not in found}
@@ -133,7 +133,7 @@ class TrainedModel:
         """
         out, model = as_path(out), self.trainer.model
         if layout is None:
-            spec = self.trainer._batch_spec
+            spec = self.trainer.batch_spec
             forward = self._inference.serialize(self.state, spec, **forward_options)
             files = {_files.WEIGHTS: _files.weights_file(self.state), _files.FORWARD: forward}
         elif forward_options:

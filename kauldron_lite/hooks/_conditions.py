@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from kauldron_lite._errors import UserError, require_count
-from kauldron_lite._triggers import Alarm, Trigger
+from kauldron_lite._triggers import HaltBounds, Trigger
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,15 +53,15 @@ class Threshold:
 class Loss(Threshold):
     """The step's total loss is past a bound. The device checks it at every step."""
 
-    def _alarm(self) -> Alarm:
-        return Alarm(*self._bounds())
+    def _halt_bounds(self) -> HaltBounds:
+        return HaltBounds(*self._bounds())
 
 
 class GradNorm(Threshold):
     """The step's gradient norm is past a bound. The device checks it at every step."""
 
-    def _alarm(self) -> Alarm:
-        return Alarm(math.inf, -math.inf, *self._bounds())
+    def _halt_bounds(self) -> HaltBounds:
+        return HaltBounds(math.inf, -math.inf, *self._bounds())
 
 
 class Memory(Threshold):

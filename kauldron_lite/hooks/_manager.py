@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import logging
 import re
 import time
 from collections.abc import Mapping
@@ -9,13 +10,15 @@ from typing import Any
 
 from kauldron_lite._errors import UserError, located, require_folder_name, suggest
 from kauldron_lite._inherit import fill
-from kauldron_lite._triggers import Alarm, AnyOf, Trigger
-from kauldron_lite.callbacks import Callback, RunPlan, StepContext, memory_in_use
+from kauldron_lite._triggers import AnyOf, HaltBounds, Trigger, ValueTrigger
+from kauldron_lite.callbacks import Callback, RunInfo, StepContext, memory_in_use, peek_state
 from kauldron_lite.hooks._actions import HookContext, Snapshot
 from kauldron_lite.hooks._conditions import GradNorm, Loss, Memory, Metadata
 from kauldron_lite.hooks._hook import Hook
-from kauldron_lite.sharding import agree
+from kauldron_lite.sharding import all_reduce_max
 from kauldron_lite.step import Probe
+
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,18 +85,23 @@ class HookManager(Callback):
             raise UserError(f"There is no hook {name!r}. {suggest(name, self.reports)}")
         return self.reports[name]
 
-    def _prepare(self, plan: RunPlan) -> None:
+    def _prepare(self, info: RunInfo) -> None:
         self._running = []
         for name in self.hooks:
             with located(f"hooks.{name}"):
-                self._running.append(_Running(self, name, plan))
+                self._running.append(_Running(self, name, info))
         self.when = AnyOf(self._running)
 
     def on_train_begin(self, ctx: StepContext) -> None:
         if ctx.step == 0:  # A new run, although this object may have served another.
+            if any(report.results for report in self.reports.values()):
+                _log.warning(
+                    "This HookManager held another run's results, and drops them. Copies of a "
+                    "trainer share their callbacks: to keep both, give each a manager of its own."
+                )
             self.reports = {name: HookReport(old.enabled) for name, old in self.reports.items()}
 
-    def _look(self, ctx: StepContext) -> None:
+    def _before_update(self, ctx: StepContext) -> None:
         for hook in self._running:
             hook.capture(ctx)
 
@@ -110,23 +118,24 @@ class HookManager(Callback):
             report.executions = state.get(name, 0)
 
 
-class _Running(Trigger):
+class _Running(ValueTrigger):
     """One hook in one run.
 
     The host knows in advance when a hook on steps, memory or metadata fires. For one on the loss
-    or the gradient norm it sets an alarm, and the device stops before a step that rings it.
+    or the gradient norm it sets bounds, and the device halts before a step that exceeds them.
     """
 
-    def __init__(self, manager: HookManager, name: str, plan: RunPlan) -> None:
+    def __init__(self, manager: HookManager, name: str, info: RunInfo) -> None:
         self.name, self._manager = name, manager
         self._hook = hook = manager.hooks[name]
-        self._triggers = [fill(c, plan) for c in hook._conditions if isinstance(c, Trigger)]
+        triggers = [fill(c, info) for c in hook._conditions if isinstance(c, Trigger)]
+        self._triggers = [info.timeline.bind(trigger) for trigger in triggers]
         self._on_device = [c for c in hook._conditions if isinstance(c, Loss | GradNorm)]
-        self._device = next(iter(plan.trainstep.sharding.replicated.addressable_devices))
+        self._device = next(iter(info.trainstep.sharding.replicated.addressable_devices))
         self._tensors: dict[bool, Any] = {}
         directions = {"forward": [True], "backward": [False], "both": [True, False]}[hook.direction]
-        self._probes = {is_forward: _probe(hook, is_forward, plan) for is_forward in directions}
-        if plan.workdir is None and Snapshot() in hook.actions:
+        self._probes = {is_forward: _probe(hook, is_forward, info) for is_forward in directions}
+        if info.workdir is None and Snapshot() in hook.actions:
             raise UserError("Snapshot needs a workdir, or a folder of its own.")
 
     def fires_at(self, step: int) -> bool:
@@ -138,20 +147,20 @@ class _Running(Trigger):
         steps: list[Any] = [trigger.next_step(after) for trigger in self._triggers]
         return None if None in steps else max(steps, default=after + 1)
 
-    def _alarm(self, after: int) -> Alarm:
-        # All conditions must hold, so any one of them will do to ring.
-        is_set = self._on_device and self._may_fire(after + 1)
-        return self._on_device[0]._alarm() if is_set else Alarm()
+    def bounds(self, step: int) -> HaltBounds:
+        # All conditions must hold, so any one of them will do to halt.
+        is_set = self._on_device and self._may_fire(step + 1)
+        return self._on_device[0]._halt_bounds() if is_set else HaltBounds()
 
-    def _fires_on(self, step: int, loss: float | None, grad_norm: float | None) -> bool:
+    def fires_on(self, step: int, loss: float | None, grad_norm: float | None) -> bool:
         holds = (c._holds(loss if isinstance(c, Loss) else grad_norm) for c in self._on_device)
         return all(holds) and self._may_fire(step)
 
     def capture(self, ctx: StepContext) -> None:
         """Fetches the tensors of the coming update, if the hook fires at it."""
         start = time.perf_counter()
-        if not self._tensors and self._fires_on(ctx.step, ctx.loss, ctx.grad_norm):
-            state = ctx._controls("state").peek_state()
+        if not self._tensors and self.fires_on(ctx.step, ctx.loss, ctx.grad_norm):
+            state = peek_state(ctx)
             self._tensors = {key: probe(state, ctx.batch) for key, probe in self._probes.items()}
             self._manager.reports[self.name].seconds += time.perf_counter() - start
 
@@ -196,14 +205,14 @@ class _Running(Trigger):
             if isinstance(condition, Metadata) and not condition._holds(self._manager.metadata):
                 return False
         limits = [c for c in self._hook._conditions if isinstance(c, Memory)]
-        return all(agree([c._holds(memory_in_use(self._device))])[0] for c in limits)
+        return all(all_reduce_max([c._holds(memory_in_use(self._device))])[0] for c in limits)
 
 
-def _probe(hook: Hook, is_forward: bool, plan: RunPlan) -> Probe:
+def _probe(hook: Hook, is_forward: bool, info: RunInfo) -> Probe:
     """A probe for the hook's layers, traced to make sure that each gives a tensor."""
     selects = re.compile(hook.layers).fullmatch
-    probe = Probe(plan.trainstep, selects, is_forward=is_forward)
-    probe.program.eval_shape(plan.state_specs, plan.batch_spec)
+    probe = Probe(info.trainstep, selects, is_forward=is_forward)
+    probe.program.eval_shape(info.state_specs, info.batch_spec)
     if not (selected := set(filter(selects, probe.layers))):
         raise UserError(f"{hook.layers!r} matches no layer. {suggest(hook.layers, probe.layers)}")
     if silent := sorted(selected - probe.yielding):

@@ -11,7 +11,7 @@ from etils import epath
 
 from kauldron_lite._errors import UserError, suggest
 from kauldron_lite._paths import as_path, is_remote
-from kauldron_lite.train import Workdir, runs_here
+from kauldron_lite.loop import Workdir, runs_here
 from kauldron_lite.writers import read_rows
 
 _METRICS = "metrics.jsonl"

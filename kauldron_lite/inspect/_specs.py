@@ -1,5 +1,6 @@
 """The shapes of a trainer's context and state. Nothing is allocated or compiled."""
 
+import functools
 import math
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +10,7 @@ from kauldron_lite import kontext
 from kauldron_lite._errors import UserError
 from kauldron_lite.inspect._display import new_table
 from kauldron_lite.state import Context
-from kauldron_lite.step import describe, forward
+from kauldron_lite.step import describe, forward_context
 from kauldron_lite.train import Trainer
 
 if TYPE_CHECKING:
@@ -40,16 +41,8 @@ def plot_sharding(trainer: Trainer) -> "DataFrame":
 
 def forward_specs(trainer: Trainer) -> Context:
     """Traces the forward pass of training anew. It needs no optimizer and no losses."""
-    step = trainer.trainstep
-
-    def run(state: Any, batch: Any) -> Context:
-        context = Context.from_state_and_batch(state=state, batch=batch)
-        rngs = step.rng_streams.train_rngs(state.step)
-        with step.sharding.set_global_mesh(), step.precision.apply():
-            return forward(context, model=step.model, rngs=rngs, is_training=True)
-
-    specs = trainer.state_specs, trainer._batch_spec
-    return jax.eval_shape(lambda *args: step._unchecked(run, *args), *specs)
+    trace = functools.partial(forward_context, trainer.trainstep)
+    return jax.eval_shape(trace, trainer.state_specs, trainer.batch_spec)
 
 
 def layout(spec: jax.ShapeDtypeStruct) -> str:

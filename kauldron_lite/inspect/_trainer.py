@@ -11,6 +11,7 @@ from kauldron_lite.inspect import _batch, _schedules
 from kauldron_lite.inspect._display import new_table
 from kauldron_lite.inspect._model import get_colab_model_overview
 from kauldron_lite.inspect._specs import plot_context, plot_sharding, require_trainer
+from kauldron_lite.loop import last_step_of
 from kauldron_lite.state import by_tag
 from kauldron_lite.train import Trainer
 
@@ -65,7 +66,8 @@ def _show(title: str, content: Any) -> None:
 
 
 def _schedules_of(trainer: Trainer) -> Any:
-    if not (num_steps := trainer._last_step or trainer._stop_step):
+    last_step = last_step_of(trainer.train_ds, trainer.num_train_steps)
+    if not (num_steps := last_step or trainer.stop_after_steps):
         return "Set num_train_steps to see them."
     if epy.is_notebook():
         return _schedules.plot_schedules(trainer.schedules, num_steps)

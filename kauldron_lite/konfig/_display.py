@@ -8,6 +8,7 @@ import textwrap
 from collections.abc import Mapping
 from typing import Any
 
+from kauldron_lite._inherit import is_inherited
 from kauldron_lite.konfig import _nodes
 from kauldron_lite.konfig._nodes import QUALNAME, positions, short_name
 
@@ -74,8 +75,7 @@ def _parts(value: Any) -> tuple[str, list[tuple[str, Any]], str] | None:
 def _was_set(record: Any, field: dataclasses.Field[Any]) -> bool:
     """Whether a field is the user's choice, not a default or inherited from the trainer."""
     value = getattr(record, field.name, None)
-    source, inherited = getattr(record, "_inherited", {}).get(field.name, (None, None))
-    if not field.repr or value is field.default or (source is not None and value is inherited):
+    if not field.repr or value is field.default or is_inherited(record, field.name):
         return False
     make = field.default_factory
     default = field.default if make is dataclasses.MISSING else make()

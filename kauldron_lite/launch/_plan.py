@@ -10,6 +10,7 @@ from etils import epath
 
 from kauldron_lite._errors import UserError, located
 from kauldron_lite._paths import as_workdir
+from kauldron_lite.evals import inline
 from kauldron_lite.konfig import ConfigDict, ConfigFile, FlagText
 from kauldron_lite.launch._job import Job
 from kauldron_lite.launch._sweep import Point, points_of
@@ -60,7 +61,7 @@ def plan(
             texts.pop("workdir", None)
             train.append(f"--sweep_point={_to_json(values | {'workdir': workdir})}")
         train += [f"--cfg.{path}={text}" for path, text in texts.items()]
-        watched = ",".join(name for name in trainer.evals if name not in trainer._inline_evals)
+        watched = ",".join(name for name in trainer.evals if name not in inline(trainer.evals))
         # The launch itself tells the watcher when the trainer has failed.
         watch = [*train, f"--eval_names={watched}", "--timeout=inf"]
         runs.append(

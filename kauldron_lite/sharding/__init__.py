@@ -4,7 +4,7 @@ from kauldron_lite._errors import explain_missing_names
 from kauldron_lite.sharding._fallback import warn_of_cpu_fallback as warn_of_cpu_fallback
 from kauldron_lite.sharding._mesh import for_any_device as for_any_device
 from kauldron_lite.sharding._mesh import target_device as target_device
-from kauldron_lite.sharding._processes import agree as agree
+from kauldron_lite.sharding._processes import all_reduce_max as all_reduce_max
 from kauldron_lite.sharding._processes import barrier as barrier
 from kauldron_lite.sharding._processes import exchange_bytes as exchange_bytes
 from kauldron_lite.sharding._processes import (

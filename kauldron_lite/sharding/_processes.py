@@ -41,7 +41,7 @@ def initialize_from_environment() -> None:
     _exit_at_once_on_errors()
     if cpu_devices:
         # CPU collectives wait only 30 s to connect. Later, loading data may part us by more.
-        agree([0])
+        all_reduce_max([0])
 
 
 def _explicit_cluster(coordinator: str, *, on_cpu: bool) -> dict[str, Any]:
@@ -124,7 +124,7 @@ def is_primary() -> bool:
     return is_alone() or jax.process_index() == 0
 
 
-def agree(values: Sequence[int]) -> list[int]:
+def all_reduce_max(values: Sequence[int]) -> list[int]:
     """The element-wise maximum of every process's values. All must call it, in the same order."""
     return _exchange(np.array(values, np.int64)).max(axis=0).tolist()
 

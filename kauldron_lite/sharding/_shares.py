@@ -12,7 +12,7 @@ from flax import serialization
 from jax.sharding import NamedSharding
 
 from kauldron_lite._errors import UserError
-from kauldron_lite.sharding._processes import agree, exchange_bytes, is_alone
+from kauldron_lite.sharding._processes import all_reduce_max, exchange_bytes, is_alone
 from kauldron_lite.sharding._trees import as_array
 
 
@@ -25,7 +25,7 @@ def in_lockstep(shares: Iterable[Any]) -> Iterator[tuple[Any, bool]]:
     for share in itertools.chain(shares, itertools.repeat(None)):
         kind = zlib.crc32(repr(jax.tree.map(np.shape, share)).encode())
         facts = [share is not None, _count_examples(share), kind, -kind]
-        going, most, high, minus_low = agree(facts)
+        going, most, high, minus_low = all_reduce_max(facts)
         if not going:
             return
         if most:

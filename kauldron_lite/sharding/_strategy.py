@@ -89,7 +89,7 @@ class ShardingStrategy:
         return NamedSharding(self.device_mesh, PartitionSpec())
 
     @functools.cached_property
-    def _num_batch_shards(self) -> int:
+    def num_batch_shards(self) -> int:
         """What a batch's size must be a multiple of to be split. A function counts as FIRST_DIM."""
         counts = []
         for leaf in jax.tree.leaves(self.batch):
@@ -137,7 +137,7 @@ class ShardingStrategy:
             raise UserError(
                 "This batch cannot be split so that each process feeds only its own devices, on "
                 f"the mesh {dict(self.device_mesh.shape)}. Its size must be a multiple of "
-                f"{self._num_batch_shards}, and only the axis that splits it may span processes."
+                f"{self.num_batch_shards}, and only the axis that splits it may span processes."
             )
         if is_alone():
             return jax.device_put(host_batch, shardings)
@@ -162,11 +162,11 @@ class ShardingStrategy:
     def _known_shares(self) -> dict[Any, Any]:
         return {}
 
-    def _put_replicated(self, tree: _T) -> _T:
+    def put_replicated(self, tree: _T) -> _T:
         """Replicates values that every process holds alike, with no communication."""
         return jax.tree.map(lambda leaf: _shares.put_whole(leaf, self.replicated), tree)
 
-    def _global_batches(self, host_batches: Iterable[Any]) -> Iterator[Any]:
+    def global_batches(self, host_batches: Iterable[Any]) -> Iterator[Any]:
         """Global batches that hold each example of each process once, with no padding.
 
         The processes talk at each batch, so all of them iterate, in their main threads.

@@ -40,7 +40,8 @@ def _title(state: Any) -> str:
 
 
 def _groups(state: Any) -> dict[str, dict[str, Any]]:
-    groups = {name: kontext.flatten_with_path(tree) for name, tree in vars(state).items()}
+    trees = {name: tree for name, tree in vars(state).items() if not name.startswith("_")}
+    groups = {name: kontext.flatten_with_path(tree) for name, tree in trees.items()}
     return {name: leaves for name, leaves in groups.items() if leaves and name != "step"}
 
 

@@ -2,10 +2,12 @@
 
 import abc
 import dataclasses
+import functools
 from typing import Any, Self
 
 import jax
 
+from kauldron_lite._types import Params, PyTree
 from kauldron_lite.state import _display
 
 
@@ -25,7 +27,12 @@ class LossScale:
     overflows: jax.Array
 
 
-@jax.tree_util.register_dataclass
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["step", "params", "collections", "opt_state", "loss_scale"],
+    meta_fields=[],
+    drop_fields=["_progress"],
+)
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainState:
     """Everything that an update changes.
@@ -39,10 +46,12 @@ class TrainState:
     """
 
     step: Any
-    params: Any
-    collections: Any
-    opt_state: Any
+    params: Params
+    collections: PyTree
+    opt_state: PyTree
     loss_scale: LossScale | None = None
+    # The rest of the run's snapshot, for `train(state=...)`. It is no part of the pytree.
+    _progress: Any = dataclasses.field(default=None, repr=False, compare=False)
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed."""
@@ -53,6 +62,16 @@ class TrainState:
 
     def _repr_pretty_(self, printer: Any, _is_cycle: bool) -> None:
         printer.text(_display.as_text(self))  # Also inside the pair that `train()` returns.
+
+
+def with_progress(state: TrainState, progress: Any) -> TrainState:
+    """`state`, carrying the loop's progress."""
+    return state.replace(_progress=progress)
+
+
+def progress_of(state: TrainState) -> Any:
+    """What `with_progress` was given, or None."""
+    return state._progress
 
 
 class InitTransform(abc.ABC):

@@ -1,34 +1,39 @@
 """The train step: forward pass, gradients, precision, and the programs compiled from them."""
 
 from kauldron_lite.step._batches import Batches as Batches
+from kauldron_lite.step._batches import Span as Span
 from kauldron_lite.step._batches import Stack as Stack
 from kauldron_lite.step._batches import layout_of as layout_of
 from kauldron_lite.step._batches import size_of as size_of
+from kauldron_lite.step._batches import stack_batches as stack_batches
 from kauldron_lite.step._chunk import MAX_CHUNK as MAX_CHUNK
+from kauldron_lite.step._chunk import ChunkArgs as ChunkArgs
 from kauldron_lite.step._chunk import ChunkProgram as ChunkProgram
-from kauldron_lite.step._chunk import Orders as Orders
-from kauldron_lite.step._chunk import Report as Report
+from kauldron_lite.step._chunk import ChunkResult as ChunkResult
 from kauldron_lite.step._chunk import equations as equations
 from kauldron_lite.step._compiler import is_slow_in_loop as is_slow_in_loop
 from kauldron_lite.step._compiler import operations as operations
 from kauldron_lite.step._forward import Auxiliaries, forward, forward_with_loss
 from kauldron_lite.step._gauges import TokenCount
-from kauldron_lite.step._interception import intercept as intercept
-from kauldron_lite.step._looking import full_context as full_context
-from kauldron_lite.step._looking import look as look
+from kauldron_lite.step._linen import intercept as intercept
 from kauldron_lite.step._non_finite import Diagnosis as Diagnosis
 from kauldron_lite.step._non_finite import NonFiniteError
 from kauldron_lite.step._non_finite import non_finite_keys as non_finite_keys
 from kauldron_lite.step._precision import Precision
 from kauldron_lite.step._probe import Probe as Probe
+from kauldron_lite.step._recompute import forward_context as forward_context
+from kauldron_lite.step._recompute import full_context as full_context
+from kauldron_lite.step._recompute import recompute_context as recompute_context
+from kauldron_lite.step._specs import batch_spec_of as batch_spec_of
+from kauldron_lite.step._specs import require_backward as require_backward
+from kauldron_lite.step._specs import require_losses as require_losses
+from kauldron_lite.step._specs import state_specs_of as state_specs_of
 from kauldron_lite.step._train_step import Backward as Backward
 from kauldron_lite.step._train_step import TrainStep
 from kauldron_lite.step._trees import describe as describe
 from kauldron_lite.step._trees import inputs_read as inputs_read
-from kauldron_lite.step._trees import known_length as known_length
 from kauldron_lite.step._trees import require_same_specs as require_same_specs
 from kauldron_lite.step._trees import specs_of as specs_of
-from kauldron_lite.step._trees import without_text as without_text
 
 __all__ = [
     "Auxiliaries",

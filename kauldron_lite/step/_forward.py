@@ -4,47 +4,34 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-import flax.core
-import flax.linen as nn
 import jax
 
 from kauldron_lite._errors import UserError
 from kauldron_lite._inherit import Inheriting, inherit, is_filled
 from kauldron_lite.losses import Loss, compute_losses, states_of
 from kauldron_lite.metrics import Metric
-from kauldron_lite.nn import model_inputs, set_train_property
+from kauldron_lite.nn import set_train_property
 from kauldron_lite.state import Context, by_tag
+from kauldron_lite.step._adapter import adapter_for
 
 
 def forward(
     context: Context,
     *,
-    model: nn.Module,
+    model: Any,
     rngs: Mapping[str, jax.Array],
     is_training: bool,
     method: str | None = None,
 ) -> Context:
     """Runs the model on the inputs that its keys name. Fills `preds`, `interms`, `collections`."""
-    args, kwargs = model_inputs(model, context)
     with set_train_property(is_training):
-        preds, variables = model.apply(
-            {"params": context.params, **context.collections},
-            *args,
-            rngs=dict(rngs),
-            method=method,
-            mutable=flax.core.DenyList("params"),
-            capture_intermediates=True,
-            **kwargs,
-        )
-    collections = dict(variables)
-    interms = collections.pop("intermediates", {})
-    return context.replace(preds=preds, interms=interms, collections=collections)
+        return adapter_for(model).apply(context, rngs, method)
 
 
 def forward_with_loss(
     context: Context,
     *,
-    model: nn.Module,
+    model: Any,
     losses: Mapping[str, Loss],
     rngs: Mapping[str, jax.Array],
     is_training: bool,

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from kauldron_lite import kontext
 from kauldron_lite._errors import UserError
 from kauldron_lite.state import TrainState
-from kauldron_lite.step._looking import look
 from kauldron_lite.step._precision import is_float
 from kauldron_lite.step._probe import Probe
+from kauldron_lite.step._recompute import recompute_context
 from kauldron_lite.step._train_step import TrainStep
 
 
@@ -61,7 +61,7 @@ class Diagnosis:
         outputs = [layer for layer, ok in self._outputs(state, batch) if not ok]
         gradients = [layer for layer, ok in self._gradients(state, batch) if not ok]
         keys = ("preds", "loss_states", "grads")
-        values = look(self._step, state, batch, keys, summaries=False)[0]
+        values = recompute_context(self._step, state, batch, keys, summaries=False)[0]
         preds, losses, grads = (non_finite_keys({key: values[key]}) for key in keys)
         if outputs:
             return f"The first layer with a non-finite output is {outputs[0]!r}."

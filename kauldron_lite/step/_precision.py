@@ -2,27 +2,17 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
 from kauldron_lite._errors import UserError, require_count, suggest
+from kauldron_lite._types import Params
 from kauldron_lite.state import LossScale
-from kauldron_lite.step._interception import intercept
+from kauldron_lite.step._linen import multiplying_in
 
 _TYPES = ("float32", "bfloat16", "float16")
-_MATRIX_LAYERS = (
-    nn.Dense,
-    nn.DenseGeneral,
-    nn.Einsum,
-    nn.Conv,
-    nn.ConvLocal,
-    nn.ConvTranspose,
-    nn.MultiHeadDotProductAttention,
-)
 _MAX_SCALE = 2.0**24
 
 
@@ -60,25 +50,9 @@ class Precision:
         """A context in which Flax's matrix layers compute in `compute_dtype`."""
         if self.compute_dtype == "float32" and self.param_dtype in (None, "float32"):
             return contextlib.nullcontext()
-        return intercept(self._run_layer, key=self.compute_dtype)
+        return multiplying_in(self.compute_dtype)
 
-    def _run_layer(self, call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-        layer, method = context.module, context.method_name
-        multiplies = (isinstance(layer, _MATRIX_LAYERS) and method == "__call__") or (
-            isinstance(layer, nn.Embed) and method == "attend"
-        )
-        if not multiplies or layer.dtype is not None:
-            return call(*args, **kwargs)
-        # `layer` is the copy that Flax bound for this call; the user's module is not touched.
-        object.__setattr__(layer, "dtype", jnp.dtype(self.compute_dtype))
-        try:
-            output = call(*args, **kwargs)
-        finally:
-            object.__setattr__(layer, "dtype", None)
-        given = jnp.result_type(args[0] if args else next(iter(kwargs.values())))
-        return output.astype(given if jnp.issubdtype(given, jnp.floating) else jnp.float32)
-
-    def _cast_params(self, params: Any) -> Any:
+    def _cast_params(self, params: Params) -> Params:
         if self.param_dtype is None:
             return params
         return jax.tree.map(lambda x: x.astype(self.param_dtype) if is_float(x) else x, params)

@@ -16,7 +16,7 @@ import numpy as np
 
 from kauldron_lite.state import Context, TrainState
 from kauldron_lite.step._gradients import scan_forward
-from kauldron_lite.step._interception import intercept
+from kauldron_lite.step._linen import intercept
 from kauldron_lite.step._precision import is_float
 from kauldron_lite.step._train_step import TrainStep
 

@@ -5,8 +5,6 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import flax.core
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
@@ -14,18 +12,20 @@ from jax.experimental import checkify
 
 from kauldron_lite._errors import UserError
 from kauldron_lite._inherit import Inheriting, inherit
+from kauldron_lite._types import Batch, Params, PyTree
+from kauldron_lite.data import without_text
 from kauldron_lite.losses import total_loss
-from kauldron_lite.nn import model_inputs, set_train_property
+from kauldron_lite.nn import set_train_property
 from kauldron_lite.sharding import ShardingStrategy
 from kauldron_lite.state import (
     AuxiliariesState,
     Context,
     InitTransform,
-    NoopTransform,
     RngStreams,
     TrainState,
 )
 from kauldron_lite.step import _gradients
+from kauldron_lite.step._adapter import ModelAdapter, adapter_for
 from kauldron_lite.step._compiler import one_off_options
 from kauldron_lite.step._forward import Auxiliaries, forward_with_loss
 from kauldron_lite.step._gauges import TokenCount
@@ -35,10 +35,9 @@ from kauldron_lite.step._trees import (
     require_same_specs,
     same_structure,
     specs_of,
-    without_text,
 )
 
-Backward = Callable[[Context], tuple[Any, Context]]
+Backward = Callable[[Context], tuple[Params, Context]]
 
 
 class Update(NamedTuple):
@@ -58,7 +57,7 @@ class TrainStep(Inheriting):
     To change the update, subclass this and override `_step`.
     """
 
-    model: nn.Module = inherit("model")
+    model: Any = inherit("model")
     optimizer: optax.GradientTransformation = inherit("optimizer")
     rng_streams: RngStreams = inherit("rng_streams")
     sharding: ShardingStrategy = inherit("sharding")
@@ -73,7 +72,7 @@ class TrainStep(Inheriting):
 
     def init(
         self,
-        elem_spec: Any,
+        elem_spec: Batch,
         *,
         model_method: str | None = None,
         skip_transforms: bool = False,
@@ -101,7 +100,7 @@ class TrainStep(Inheriting):
     def step(
         self,
         state: TrainState,
-        batch: Any,
+        batch: Batch,
         *,
         return_losses: bool = False,
         return_metrics: bool = False,
@@ -116,7 +115,7 @@ class TrainStep(Inheriting):
 
     def backward(
         self, context: Context, *, loss_scale: Any = None, losses: Mapping[str, Any] | None = None
-    ) -> tuple[Any, Context]:
+    ) -> tuple[Params, Context]:
         """The whole batch's gradients and the forward context, after every `on_backward`.
 
         Args:
@@ -135,7 +134,7 @@ class TrainStep(Inheriting):
             result = self._forward(result, None)
         return grads, result
 
-    def _step(self, state: TrainState, batch: Any) -> tuple[TrainState, Context]:
+    def _step(self, state: TrainState, batch: Batch) -> tuple[TrainState, Context]:
         """The update itself. The context's metrics and summaries may be left to the caller."""
         context = Context.from_state_and_batch(state=state, batch=batch)
         grads, context = self.backward(context, loss_scale=state.loss_scale)
@@ -149,11 +148,11 @@ class TrainStep(Inheriting):
         context = context.replace(params=state.params, grads=grads, updates=updates)
         return next_state, self.aux.update_context(context) if self._replaces_step else context
 
-    def _optimize(self, grads: Any, state: TrainState, loss: Any) -> tuple[Any, Any]:
+    def _optimize(self, grads: Params, state: TrainState, loss: Any) -> tuple[Params, PyTree]:
         optimizer = optax.with_extra_args_support(self.optimizer)  # Some read the loss.
         return optimizer.update(grads, state.opt_state, state.params, value=loss)
 
-    def _via_step(self, state: TrainState, batch: Any) -> tuple[TrainState, Context]:
+    def _via_step(self, state: TrainState, batch: Batch) -> tuple[TrainState, Context]:
         """`_step` for a subclass that replaces the public `step`, which shows only its states."""
         if state.loss_scale is not None:
             raise UserError(f"Under float16, {type(self).__name__} must override `_step` instead.")
@@ -166,8 +165,8 @@ class TrainStep(Inheriting):
             summary_states=aux.summary_states,
         )
 
-    def _init_model(self, elem_spec: Any, *, model_method: str | None = None) -> TrainState:
-        params, collections = nn.unbox(self._variables(elem_spec, model_method))
+    def _init_model(self, elem_spec: Batch, *, model_method: str | None = None) -> TrainState:
+        params, collections = self._adapter.unbox(self._variables(elem_spec, model_method))
         return TrainState(
             step=jnp.int32(0),
             params=params,
@@ -185,21 +184,23 @@ class TrainStep(Inheriting):
     def _init_optimizer(self, state: TrainState) -> TrainState:
         return state.replace(opt_state=self.optimizer.init(state.params))
 
-    def _variables(self, elem_spec: Any, method: str | None) -> tuple[Any, Any]:
-        """New parameters and collections, still in Flax's boxes of partitioning metadata."""
+    def _variables(self, elem_spec: Batch, method: str | None) -> tuple[Params, PyTree]:
+        """New parameters and collections, still in their boxes of partitioning metadata."""
         leaves, structure = jax.tree.flatten(elem_spec)
         program = self._program(_new_variables, static_argnums=(0, 1, 2))
         return program(tuple(leaves), structure, method)
 
-    def _shardings(self, state: TrainState, elem_spec: Any, method: str | None = None) -> Any:
+    def _shardings(self, state: TrainState, elem_spec: Batch, method: str | None = None) -> Any:
         """Where each leaf of `state` belongs."""
         state = specs_of(state)
         boxed = jax.eval_shape(lambda: self._variables(elem_spec, method))
-        if not same_structure(boxed, nn.unbox(boxed)):
+        if not same_structure(boxed, self._adapter.unbox(boxed)):
             state = state.replace(params=boxed[0], collections=boxed[1])
         return self.sharding.state_shardings(state)
 
-    def _lay_out(self, state: TrainState, elem_spec: Any, method: str | None = None) -> TrainState:
+    def _lay_out(
+        self, state: TrainState, elem_spec: Batch, method: str | None = None
+    ) -> TrainState:
         # Weak types go too: a state that lost one after its first update would compile twice.
         state = jax.tree.map(lambda x, s: jnp.asarray(x, s.dtype), state, specs_of(state))
         return jax.lax.with_sharding_constraint(state, self._shardings(state, elem_spec, method))
@@ -213,14 +214,14 @@ class TrainStep(Inheriting):
             context, model=self.model, losses=self.aux.losses, rngs=rngs, is_training=True
         )[1]
 
-    def _microbatches(self, batch: Any) -> Any:
+    def _microbatches(self, batch: Batch) -> Any:
         """`batch` with a leading axis of microbatches, or None if it is not split."""
         count = self.num_microbatches
         if count == 1 or any(len(x) % count for x in jax.tree.leaves(batch)):
             return None  # Only the smaller last batch of an epoch can fail to divide.
         return jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), batch)
 
-    def _gradients(self, context: Context, loss_scale: Any) -> tuple[Any, Context]:
+    def _gradients(self, context: Context, loss_scale: Any) -> tuple[Params, Context]:
         scale = 1.0 if loss_scale is None else loss_scale.scale
         if (microbatches := self._microbatches(context.batch)) is None:
             grads, context = _gradients.whole_batch(self._forward, context, scale)
@@ -230,11 +231,11 @@ class TrainStep(Inheriting):
             grads = jax.tree.map(lambda g: (g / scale).astype(g.dtype), grads)
         return grads, context
 
-    def _shard_batch(self, batch: Any) -> Any:
+    def _shard_batch(self, batch: Batch) -> Any:
         shardings = self.sharding.batch_shardings(specs_of(batch))
         return jax.lax.with_sharding_constraint(batch, shardings)
 
-    def _propose(self, state: TrainState, batch: Any, step: Any = None) -> Update:
+    def _propose(self, state: TrainState, batch: Batch, step: Any = None) -> Update:
         """Runs the update, or `step` in its place, on the mesh and in the run's precision."""
         step = step or (self._via_step if self._replaces_step else self._step)
         with self.sharding.set_global_mesh(), self.precision.apply():
@@ -253,7 +254,7 @@ class TrainStep(Inheriting):
             new = new.replace(loss_scale=self.precision._next_scale(state.loss_scale, overflowed))
         return Update(new, context, grad_norm, loss_is_finite & grads_are_finite, overflowed)
 
-    def _in_use(self, grads: Any, state: TrainState) -> Any:
+    def _in_use(self, grads: Params, state: TrainState) -> Any:
         """The gradients that the optimizer reads. Those of frozen weights are so never computed."""
         if self._is_customised:
             return grads
@@ -282,15 +283,15 @@ class TrainStep(Inheriting):
         return type(self).step is not TrainStep.step
 
     @property
-    def _has_init_transform(self) -> bool:
-        return type(self) is not TrainStep or not isinstance(self.init_transform, NoopTransform)
+    def _adapter(self) -> ModelAdapter:
+        return adapter_for(self.model)
 
     @functools.cached_property
     def _programs(self) -> dict[Any, Any]:
         return {}
 
 
-def select(condition: jax.Array, if_true: Any, if_false: Any) -> Any:
+def select(condition: jax.Array, if_true: PyTree, if_false: PyTree) -> PyTree:
     """One of two pytrees, chosen on the device."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
@@ -302,23 +303,19 @@ def skipped(state: TrainState, update: Update) -> TrainState:
 
 def _new_variables(
     step: TrainStep, leaves: Sequence[Any], structure: Any, method: str | None
-) -> tuple[Any, Any]:
+) -> tuple[Params, PyTree]:
     batch = structure.unflatten([jnp.zeros(spec.shape, spec.dtype) for spec in leaves])
-    args, kwargs = model_inputs(step.model, Context(step=jnp.int32(0), batch=batch))
+    context = Context(step=jnp.int32(0), batch=batch)
     with step.sharding.set_global_mesh(), set_train_property(True):
-        rngs = step.rng_streams.init_rngs()
-        init = functools.partial(
-            step.model.init, rngs, *args, method=method, mutable=True, **kwargs
-        )
-        variables = flax.core.unfreeze(step._unchecked(init))
-    variables.pop("intermediates", None)
-    return step.precision._cast_params(variables.pop("params", {})), variables
+        init = functools.partial(step._adapter.init, context, step.rng_streams.init_rngs(), method)
+        params, collections = step._unchecked(init)
+    return step.precision._cast_params(params), collections
 
 
 def _plain_step(
     step: TrainStep,
     state: TrainState,
-    batch: Any,
+    batch: Batch,
     wanted: tuple[bool, bool, bool],
     errors: frozenset[Any],
 ) -> tuple[TrainState, AuxiliariesState]:

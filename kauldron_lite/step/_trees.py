@@ -1,6 +1,5 @@
 """What the step asks of pytrees of arrays: their specs, their numbers, that they match."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -19,29 +18,6 @@ def specs_of(tree: Any) -> Any:
         return jax.ShapeDtypeStruct(leaf.shape, dtype)
 
     return jax.tree.map(spec, tree)
-
-
-def without_text(batch: Any) -> Any:
-    """`batch` less its string and object fields, which no device can hold."""
-    if isinstance(batch, Mapping):
-        return {key: without_text(x) for key, x in batch.items() if not _is_text(x)}
-    return batch
-
-
-def _is_text(field: Any) -> bool:
-    if isinstance(field, list | tuple):
-        return bool(field) and all(map(_is_text, field))
-    return isinstance(field, str | bytes) or (
-        hasattr(field, "dtype") and getattr(field.dtype, "kind", "f") in "OUST"
-    )
-
-
-def known_length(batches: Any) -> int | None:
-    """How many batches there are, unless they are endless or do not say."""
-    try:
-        return len(batches)
-    except TypeError:
-        return None
 
 
 def inputs_read(function: Any, *inputs: Any) -> Any:

@@ -18,11 +18,8 @@ from kauldron_lite.step import (
     forward,
     forward_with_loss,
 )
-from kauldron_lite.train._fields import DESCRIPTION_MARK as DESCRIPTION_MARK
 from kauldron_lite.train._setup import Setup, TqdmInfo
 from kauldron_lite.train._trainer import Trainer
-from kauldron_lite.train._workdir import Workdir as Workdir
-from kauldron_lite.train._workdir import runs_here as runs_here
 from kauldron_lite.writers import (
     JsonlWriter,
     KDMetricWriter,

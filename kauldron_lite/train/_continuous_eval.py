@@ -5,19 +5,23 @@ import json
 import logging
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from kauldron_lite._errors import UserError, located, suggest
+from kauldron_lite._paths import is_remote
 from kauldron_lite.checkpoints import Checkpointer, DamagedCheckpointError, MissingCheckpointError
-from kauldron_lite.evals import EvaluatorBase, Standalone, StandaloneLastCheckpoint, scalars_of
-from kauldron_lite.sharding import agree, is_primary
+from kauldron_lite.evals import (
+    EvaluatorBase,
+    Standalone,
+    StandaloneLastCheckpoint,
+    check_evaluators,
+    need_optimizer,
+    scalars_of,
+)
+from kauldron_lite.loop import Progress, Workdir, report_evaluation, runs_here
+from kauldron_lite.sharding import all_reduce_max, is_primary
 from kauldron_lite.state import TrainState
-from kauldron_lite.train._console import report_evaluation
-from kauldron_lite.train._progress import Progress
-from kauldron_lite.train._workdir import Workdir, runs_here
-
-if TYPE_CHECKING:
-    from kauldron_lite.train._trainer import Trainer
+from kauldron_lite.train._experiment import Experiment
 
 _log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.25
@@ -25,7 +29,7 @@ _REMOTE_POLL_SECONDS = 10
 _NO_STEP = -1
 
 
-def choose_evaluators(trainer: "Trainer", names: Any) -> dict[str, EvaluatorBase]:
+def choose_evaluators(trainer: Experiment, names: Any) -> dict[str, EvaluatorBase]:
     """The evaluators that a watching job is to run: those named, or with None all it may."""
     evals = trainer.evals
     allowed = [n for n in evals if trainer.setup.eval_only or isinstance(evals[n].run, Standalone)]
@@ -85,23 +89,22 @@ class _Task:
         self.done = step
 
 
-class Watcher:
+class ContinuousEvaluator:
     """Evaluates the checkpoints of the run in `source`. It writes only to evaluators' folders."""
 
     def __init__(
-        self, trainer: "Trainer", evaluators: Mapping[str, EvaluatorBase], source: Any
+        self, trainer: Experiment, evaluators: Mapping[str, EvaluatorBase], source: Any
     ) -> None:
         is_own_run = not trainer.setup.eval_only
         self._checkpoints = trainer.checkpointer if is_own_run else Checkpointer(workdir=source)
         if source is None or self._checkpoints.path(0) is None:
             raise UserError("Continuous evaluation needs a workdir, and checkpoints to watch.")
         self._specs = specs = trainer.state_specs
-        for name, evaluator in evaluators.items():
-            with located(f"evals.{name}"):
-                evaluator._check(specs)
-        if not any(evaluator._needs_optimizer(specs) for evaluator in evaluators.values()):
+        check_evaluators(evaluators, specs)
+        if not need_optimizer(evaluators, specs):
             self._specs = specs.replace(opt_state=None)
         self._run = Workdir(source)
+        self._poll_seconds = _REMOTE_POLL_SECONDS if is_remote(source) else _POLL_SECONDS
         self._tasks = {name: _Task(x, trainer.workdir) for name, x in evaluators.items()}
         self._unreadable: set[int] = set()
         self._last_sign: Any = None
@@ -123,8 +126,7 @@ class Watcher:
                 elif is_silent:
                     raise UserError(self._last_words(timeout))
                 else:
-                    is_remote = "://" in str(self._run.path)
-                    time.sleep(_REMOTE_POLL_SECONDS if is_remote else _POLL_SECONDS)
+                    time.sleep(self._poll_seconds)
         if last_step == _NO_STEP:
             raise UserError(f"The run in {self._run.path} has ended without a checkpoint.")
         for name, task in self._tasks.items():
@@ -147,10 +149,12 @@ class Watcher:
         readable = (step for step in steps if step == last_step or step not in self._unreadable)
         due = (s for s in readable if any(t.wants(s, last_step) for t in self._tasks.values()))
         view = [next(due, _NO_STEP), last_step, has_ended, is_silent]
-        return agree(view if is_primary() else [_NO_STEP] * len(view))  # The first process decides.
+        return all_reduce_max(
+            view if is_primary() else [_NO_STEP] * len(view)
+        )  # The first process decides.
 
     def _evaluate(self, step: int, last_step: int) -> dict[str, Any]:
-        saved_steps = []
+        saved_steps: Sequence[int] = ()
         with contextlib.suppress(UserError):  # `restore` then says why, on every process alike.
             saved_steps = Progress.from_json(
                 step, self._checkpoints.read_progress(step)

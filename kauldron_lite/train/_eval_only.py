@@ -3,27 +3,22 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 from etils import epath
 
 from kauldron_lite import konfig, kontext
 from kauldron_lite._errors import UserError, located
-from kauldron_lite._paths import as_path
+from kauldron_lite._paths import as_path, is_remote
 from kauldron_lite.checkpoints import PartialKauldronLoader
 from kauldron_lite.data import Pipeline
-from kauldron_lite.evals import scalars_of
+from kauldron_lite.evals import check_evaluators, need_optimizer, scalars_of
+from kauldron_lite.loop import DESCRIPTION_MARK, Workdir, report_evaluation
+from kauldron_lite.sharding import warn_of_cpu_fallback
 from kauldron_lite.state import AuxiliariesState, TrainState
-from kauldron_lite.step import Precision
-from kauldron_lite.train._check import check_evaluators
-from kauldron_lite.train._console import report_evaluation
-from kauldron_lite.train._fields import DESCRIPTION_MARK
+from kauldron_lite.train._experiment import Experiment
 from kauldron_lite.train._setup import Setup
-from kauldron_lite.train._workdir import Workdir
-
-if TYPE_CHECKING:
-    from kauldron_lite.train._trainer import Trainer
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -41,7 +36,7 @@ class _SpecOnly(Pipeline):
 def eval_only_fields(given: dict[str, Any]) -> dict[str, Any]:
     """The fields of the trainer: those given, and the rest from the other run."""
     run = Workdir(source := _source(given.get("aux")))
-    if '"__qualname__": "kauldron.kd:' in (text := run.read("config.json") or ""):
+    if '"__qualname__": "kauldron.kd:' in (text := run.config() or ""):
         raise UserError(f"Kauldron wrote {source}. Load it with kd.ckpts.PartialKauldronLoader.")
     if not text or (spec := run.element_spec()) is None:
         raise UserError(f"aux.workdir is {source}, which is not the workdir of a run.")
@@ -69,14 +64,11 @@ def eval_only_fields(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_description(field: dict[str, Any]) -> dict[str, Any]:
-    """The field, where the text that describes it leaves no doubt."""
-    precisions = {repr(Precision(name)): name for name in ("float32", "bfloat16", "float16")}
+    """The field, if the description holds its value and not just text about it."""
     match field:
-        case {"seed": int()}:
+        case {"seed": int()} | {"precision": "float32" | "bfloat16" | "float16"}:
             return field
-        case {"precision": text} if text in precisions:
-            return {"precision": precisions[text]}
-        case {"rng_streams": text} if "RngStream(" not in text:
+        case {"rng_streams": None}:
             return {}
     raise UserError("That run was built in Python, so its config.json is only a description.")
 
@@ -91,14 +83,14 @@ def _source(aux: Any) -> epath.Path:
     return as_path(source)
 
 
-def source_of(trainer: "Trainer") -> epath.Path:
+def source_of(trainer: Experiment) -> epath.Path:
     """The workdir of the run to evaluate. This job's own workdir is tied to it from now on."""
     source, own = _source(trainer.aux), Workdir(trainer.workdir)
     if isinstance(trainer.train_ds, _SpecOnly) and trainer.train_ds.source != source:
         raise UserError("To evaluate another run, call Trainer.eval_only() again.")
     if own.element_spec() is not None:
         raise UserError(f"{own.path} holds a training run. An eval-only job needs its own workdir.")
-    place = str(source if "://" in str(source) else source.resolve())
+    place = str(source if is_remote(source) else source.resolve())
     if (earlier := own.read("source.txt")) not in (None, place):
         raise UserError(f"{own.path} holds the results of {earlier}. Choose another workdir.")
     if own.path is not None:
@@ -107,17 +99,17 @@ def source_of(trainer: "Trainer") -> epath.Path:
     return source
 
 
-def evaluate_once(trainer: "Trainer") -> tuple[TrainState, AuxiliariesState]:
+def evaluate_once(trainer: Experiment) -> tuple[TrainState, AuxiliariesState]:
     """Runs every evaluator on the other run's latest checkpoint."""
     if not trainer.evals:
         raise UserError("An eval-only trainer needs evals.")
     trainer.setup.run(trainer)
-    check_evaluators(trainer)
+    warn_of_cpu_fallback(trainer.sharding)
+    check_evaluators(trainer.evals, trainer.state_specs)
     source, workdir, specs = source_of(trainer), Workdir(trainer.workdir), trainer.state_specs
     state = trainer.init_state(skip_optimizer=True)
     step = int(state.step)
-    is_wanted = any(evaluator._needs_optimizer(specs) for evaluator in trainer.evals.values())
-    if is_wanted and jax.tree.leaves(specs.opt_state):
+    if need_optimizer(trainer.evals, specs) and jax.tree.leaves(specs.opt_state):
         state = state.replace(opt_state=specs.opt_state)
         state = _loader(source, "opt_state", step=step).transform_after_optimizer(state)
     workdir.lock()

@@ -3,24 +3,27 @@
 import dataclasses
 import json
 import os
-import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from kauldron_lite._errors import UserError, located, require_count, require_folder_name, suggest
+from kauldron_lite._errors import (
+    UserError,
+    brief,
+    located,
+    require_count,
+    require_folder_name,
+    require_kind,
+    suggest,
+)
 from kauldron_lite.callbacks import Callback, Profiler, require_callback
 from kauldron_lite.checkpoints import BaseCheckpointer
 from kauldron_lite.data import Pipeline
+from kauldron_lite.loop import DESCRIPTION_MARK
 from kauldron_lite.sharding import ShardingStrategy
 from kauldron_lite.state import Context, InitTransform, RngStreams
-from kauldron_lite.step import Backward, TokenCount, TrainStep, require_same_specs
+from kauldron_lite.step import Backward, Precision, TokenCount, TrainStep, require_same_specs
 from kauldron_lite.train._setup import Setup
 from kauldron_lite.writers import WriterBase
-
-if TYPE_CHECKING:
-    from kauldron_lite.train._trainer import Trainer
-
-DESCRIPTION_MARK = "is_description"
 
 _KINDS: dict[str, tuple[Any, str]] = {
     "workdir": (str | os.PathLike | None, "a path"),
@@ -52,14 +55,13 @@ def require_names(cls: Any, given: Mapping[str, Any]) -> None:
         raise UserError(f"Trainer has no field {unknown[0]!r}. {suggest(unknown[0], names)}")
 
 
-def require_valid(trainer: "Trainer") -> None:
+def require_valid(trainer: Any) -> None:
     """Refuses a field of the wrong kind, without opening any data."""
     for name, (kind, example) in _KINDS.items():
-        if not isinstance(value := getattr(trainer, name), kind):
-            raise UserError(f"{name} must be {example}, not {_brief(value)}.")
+        require_kind(name, getattr(trainer, name), kind, example)
     if isinstance(trainer.model, type) or not hasattr(trainer.model, "apply"):
         raise UserError(
-            f"model must be an instance of a flax.linen.Module, not {_brief(trainer.model)}. "
+            f"model must be an instance of a flax.linen.Module, not {brief(trainer.model)}. "
             "For an NNX class, use kd.contrib.nn.linen_from_nnx(TheClass, ...)."
         )
     if trainer.workdir == "":
@@ -82,12 +84,10 @@ def require_valid(trainer: "Trainer") -> None:
             require_callback(callback)
     if trainer.exporter is not None and not hasattr(trainer.exporter, "export"):
         raise UserError(
-            f"exporter must be a kd.export.ModelExporter, not {_brief(trainer.exporter)}."
+            f"exporter must be a kd.export.ModelExporter, not {brief(trainer.exporter)}."
         )
     if trainer.optimizer is not None and not hasattr(trainer.optimizer, "update"):
-        raise UserError(
-            f"optimizer must be like optax.adam(1e-3), not {_brief(trainer.optimizer)}."
-        )
+        raise UserError(f"optimizer must be like optax.adam(1e-3), not {brief(trainer.optimizer)}.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,7 +103,7 @@ class BackwardHook:
             if not (
                 isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Context)
             ):
-                raise UserError(f"It must return (grads, context), not {_brief(result)}.")
+                raise UserError(f"It must return (grads, context), not {brief(result)}.")
             require_same_specs({"grads": context.params}, {"grads": result[0]}, culprit="It")
         return result
 
@@ -121,7 +121,7 @@ def config_after(raw_cfg: Any, changes: Mapping[str, Any]) -> Any:
     return config
 
 
-def description(trainer: "Trainer") -> str:
+def description(trainer: Any) -> str:
     """The `config.json` of a trainer built in Python: plain values, and text for the rest."""
 
     def describe(value: Any) -> Any:
@@ -129,7 +129,7 @@ def description(trainer: "Trainer") -> str:
             return {str(key): describe(item) for key, item in value.items()}
         if isinstance(value, os.PathLike):
             return os.fspath(value)
-        return value if isinstance(value, str | int | None) else _brief(value, limit=2000)
+        return value if isinstance(value, str | int | None) else brief(value, limit=2000)
 
     left_out = ("raw_cfg", "trainstep")
     fields = {
@@ -137,9 +137,8 @@ def description(trainer: "Trainer") -> str:
         for f in dataclasses.fields(trainer)
         if f.name not in left_out
     }
+    if trainer.precision == Precision(trainer.precision.compute_dtype):
+        fields["precision"] = trainer.precision.compute_dtype
+    if trainer.rng_streams == RngStreams(seed=trainer.seed):
+        fields["rng_streams"] = None
     return json.dumps({DESCRIPTION_MARK: True, **describe(fields)}, indent=2)
-
-
-def _brief(value: Any, limit: int = 80) -> str:
-    text = re.sub(r"\s+", " ", re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value)))
-    return text if len(text) <= limit else f"{text[:limit]}…"

@@ -1,156 +1,23 @@
-"""The description of an experiment."""
+"""What can be done with the description of an experiment."""
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
-
-import flax.linen as nn
-import jax
-import optax
 
 from kauldron_lite import konfig
 from kauldron_lite._errors import UserError, located
-from kauldron_lite._inherit import fill
-from kauldron_lite._paths import as_path
-from kauldron_lite.callbacks import Callback, Profiler, overrides
-from kauldron_lite.checkpoints import BaseCheckpointer, Checkpointer, NoopCheckpointer
-from kauldron_lite.data import Pipeline
-from kauldron_lite.evals import EvaluatorBase, Standalone, as_evaluator
-from kauldron_lite.losses import Loss
-from kauldron_lite.metrics import Metric
-from kauldron_lite.sharding import ShardingStrategy
-from kauldron_lite.state import (
-    AuxiliariesState,
-    Context,
-    InitTransform,
-    NoopTransform,
-    RngStreams,
-    TrainState,
-)
-from kauldron_lite.step import (
-    Precision,
-    TokenCount,
-    TrainStep,
-    full_context,
-    known_length,
-    specs_of,
-    without_text,
-)
-from kauldron_lite.train import _check, _continuous_eval, _eval_only, _fields, _launch
-from kauldron_lite.train._console import printing_messages, warn_of_old_classes
-from kauldron_lite.train._setup import Setup
-from kauldron_lite.writers import KDMetricWriter, WriterBase
-
-# In the order of filling: a component may inherit those before it.
-_COMPONENTS = (
-    "rng_streams",
-    "train_ds",
-    "eval_ds",
-    "writer",
-    "checkpointer",
-    "init_transform",
-    "exporter",
-    "trainstep",
-)
+from kauldron_lite.evals import check_evaluators
+from kauldron_lite.loop import Job, Launcher, printing_messages, warn_of_old_classes
+from kauldron_lite.sharding import warn_of_cpu_fallback
+from kauldron_lite.state import AuxiliariesState, TrainState
+from kauldron_lite.train import _check, _continuous_eval, _eval_only, _fields
+from kauldron_lite.train._experiment import Experiment
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
-class Trainer:
-    """One experiment: its data, model, optimizer, and what to measure and keep.
-
-    Attributes:
-        seed: Decides the weights, the random streams and the order of the data.
-        workdir: The folder for everything that the run writes. With None it writes nothing.
-        train_ds: The training data.
-        eval_ds: The data of evaluators that name none.
-        model: A Flax module. Its `kontext.Key` fields name its inputs.
-        rng_streams: Random streams beyond `params`, `dropout` and `default`.
-        sharding: The devices and layout. By default batches are split over all devices.
-        num_train_steps: The number of updates. None trains until `train_ds` ends.
-        stop_after_steps: Stops at this step, leaving everything else as for the whole run.
-        log_metrics_every: The steps between two train rows.
-        log_summaries_every: The steps between two sets of train summaries.
-        train_losses: The losses by name. Their sum is minimised.
-        train_metrics: The metrics by name.
-        train_summaries: The images, histograms and texts by name.
-        writer: Where those go.
-        profiler: Traces a few steps, if given.
-        checkify_error_categories: The `jax.experimental.checkify` errors to look for.
-        schedules: Functions of the step to log, such as the optimizer's `learning_rate`.
-        optimizer: An Optax transformation.
-        checkpointer: When to save and what to keep. By default, every five minutes.
-        init_transform: Changes the state of a new run, for instance to load weights.
-        exporter: Writes the final model out, as `kd.export.JaxModelExporter` does.
-        trainstep: The update. Set it only to use a subclass.
-        evals: The evaluators by name. A plain function of the state runs after each epoch.
-        callbacks: The callbacks by name, in the order in which they are called.
-        precision: "float32", "bfloat16", "float16" or a `Precision`.
-        num_microbatches: Splits each batch to save memory. A step is still one update.
-        steps_per_dispatch: The most updates that the device makes unattended. No result
-            depends on it.
-        tokens: What `tokens_seen` counts.
-        aux: Values of your own, for `cfg.ref.aux`.
-        setup: How the run is carried out.
-        xm_job: The resources to ask of a cluster.
-        raw_cfg: The config that this trainer was resolved from.
-    """
-
-    seed: int = 0
-    workdir: Any = None
-    train_ds: Pipeline
-    eval_ds: Pipeline | None = None
-    model: nn.Module
-    rng_streams: RngStreams = dataclasses.field(default_factory=RngStreams)
-    sharding: ShardingStrategy = dataclasses.field(default_factory=ShardingStrategy)
-    num_train_steps: int | None = None
-    stop_after_steps: int | None = None
-    log_metrics_every: int = 100
-    log_summaries_every: int = 1000
-    train_losses: Mapping[str, Loss] = dataclasses.field(default_factory=dict)
-    train_metrics: Mapping[str, Metric] = dataclasses.field(default_factory=dict)
-    train_summaries: Mapping[str, Metric] = dataclasses.field(default_factory=dict)
-    writer: WriterBase = dataclasses.field(default_factory=KDMetricWriter)
-    profiler: Profiler | None = None
-    checkify_error_categories: frozenset[Any] = frozenset()
-    schedules: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    optimizer: optax.GradientTransformation
-    checkpointer: BaseCheckpointer = dataclasses.field(
-        default_factory=functools.partial(
-            Checkpointer, save_interval_steps=None, save_interval_secs=300
-        )
-    )
-    init_transform: InitTransform = dataclasses.field(default_factory=NoopTransform)
-    exporter: Any = None
-    trainstep: TrainStep = dataclasses.field(default_factory=TrainStep)
-    evals: Mapping[str, EvaluatorBase] = dataclasses.field(default_factory=dict)
-    callbacks: Mapping[str, Callback] = dataclasses.field(default_factory=dict)
-    precision: Any = "float32"
-    num_microbatches: int = 1
-    steps_per_dispatch: int | str = "auto"
-    tokens: TokenCount | None = None
-    aux: Any = dataclasses.field(default_factory=dict)
-    setup: Setup = dataclasses.field(default_factory=Setup)
-    xm_job: Any = None
-    raw_cfg: konfig.ConfigDict | None = dataclasses.field(default=None, repr=False)
-
-    def __post_init__(self) -> None:
-        put = functools.partial(object.__setattr__, self)
-        if self.checkpointer is None:
-            put("checkpointer", NoopCheckpointer())
-        if not isinstance(self.precision, Precision):
-            put("precision", Precision(self.precision))
-        _fields.require_valid(self)
-        put("workdir", None if self.workdir is None else as_path(self.workdir))
-        put("checkify_error_categories", frozenset(self.checkify_error_categories))
-        for name in _COMPONENTS:
-            with located(name):
-                put(name, fill(getattr(self, name), self))
-        evals = {}
-        for name, value in self.evals.items():
-            with located(f"evals.{name}"):
-                evals[name] = fill(as_evaluator(name, value), self)
-        put("evals", evals)
+class Trainer(Experiment):
+    __doc__ = Experiment.__doc__
 
     def __post_konfig_resolve__(self, cfg: konfig.ConfigDict) -> None:
         object.__setattr__(self, "raw_cfg", cfg)
@@ -185,17 +52,26 @@ class Trainer:
                 if state is not None:
                     raise UserError("An eval-only trainer takes its state from aux.workdir.")
                 return _eval_only.evaluate_once(self)
-            state, aux = _launch.launch(self, state)
-            if self.exporter is not None:
+
+            def prepare() -> Job:
+                self.setup.run(self)
+                warn_of_cpu_fallback(self.sharding)
+                return _check.checked_job(self, has_state=bool(state or self._launcher.kept))
+
+            final, aux, is_complete = self._launcher.launch(prepare, state)
+            if self.exporter is not None and is_complete:
                 with located("exporter"):
                     self.exporter.export(
-                        model=self.model, state=state, element_spec=self._batch_spec
+                        model=self.model, state=final, element_spec=self.batch_spec
                     )
-            return state, aux
+            return final, aux
 
     def check(self) -> str:
         """Looks for mistakes by shapes alone, as `train` does first. Returns a report."""
-        (_check.check_evaluators if self.setup.eval_only else _check.check)(self)
+        if self.setup.eval_only:
+            check_evaluators(self.evals, self.state_specs)
+        else:
+            _check.checked_job(self)
         return _check.report(self)
 
     def continuous_eval(
@@ -211,78 +87,9 @@ class Trainer:
         source = _eval_only.source_of(self) if self.setup.eval_only else self.workdir
         with printing_messages():
             self.setup.run(self)
-            return _continuous_eval.Watcher(self, evaluators, source).run(timeout)
-
-    def init_state(
-        self,
-        *,
-        skip_transforms: bool = False,
-        skip_optimizer: bool = False,
-        element_spec: Any = None,
-    ) -> TrainState:
-        """A new state. With `element_spec`, the training data is not opened."""
-        return self.trainstep.init(
-            self._batch_spec if element_spec is None else element_spec,
-            skip_transforms=skip_transforms,
-            skip_optimizer=skip_optimizer,
-        )
+            warn_of_cpu_fallback(self.sharding)
+            return _continuous_eval.ContinuousEvaluator(self, evaluators, source).run(timeout)
 
     @functools.cached_property
-    def state_specs(self) -> TrainState:
-        """The shapes, types and shardings of the state. Nothing is allocated or compiled."""
-        state = jax.eval_shape(lambda: self.init_state(skip_transforms=True))
-        return jax.tree.map(
-            lambda spec, sharding: jax.ShapeDtypeStruct(spec.shape, spec.dtype, sharding=sharding),
-            state,
-            self.trainstep._shardings(state, self._batch_spec),
-        )
-
-    @functools.cached_property
-    def context_specs(self) -> Context:
-        """The shapes and types of everything that a key can name in a train step."""
-        trace = functools.partial(full_context, self.trainstep)
-        return jax.eval_shape(trace, self.state_specs, self._batch_spec)
-
-    @property
-    def steps_per_epoch(self) -> Any:
-        """The updates in one pass over `train_ds`, or None if it does not say."""
-        return self.train_ds.steps_per_epoch
-
-    @functools.cached_property
-    def _batch_spec(self) -> Any:
-        with located("train_ds"):
-            return specs_of(without_text(self.train_ds.element_spec))
-
-    @property
-    def _last_step(self) -> int | None:
-        """Step N, if it can be known before the data ends."""
-        return known_length(self.train_ds) if self.num_train_steps is None else self.num_train_steps
-
-    @property
-    def _stop_step(self) -> int | None:
-        steps = (self._last_step, self.stop_after_steps)
-        return min((step for step in steps if step is not None), default=None)
-
-    @functools.cached_property
-    def _inline_evals(self) -> dict[str, EvaluatorBase]:
-        return {name: x for name, x in self.evals.items() if not isinstance(x.run, Standalone)}
-
-    @property
-    def _writers(self) -> list[WriterBase]:
-        return [self.writer, *(evaluator.writer for evaluator in self._inline_evals.values())]
-
-    @property
-    def _all_callbacks(self) -> dict[str, Callback]:
-        return {**self.callbacks, **({"(profiler)": self.profiler} if self.profiler else {})}
-
-    @property
-    def _backward_hooks(self) -> tuple[Any, ...]:
-        named = self.callbacks.items()
-        return tuple(_fields.BackwardHook(n, c) for n, c in named if overrides(c, "on_backward"))
-
-    @functools.cached_property
-    def _memory(self) -> _launch.Memory:
-        return _launch.Memory()
-
-    def _config_json(self) -> str:
-        return _fields.description(self) if self.raw_cfg is None else self.raw_cfg.to_json()
+    def _launcher(self) -> Launcher:
+        return Launcher(self.workdir)

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kauldron_lite._errors import UserError
-from kauldron_lite._inherit import is_filled
+from kauldron_lite._inherit import is_filled, is_inherited
 from kauldron_lite.writers._base import WriterBase
 from kauldron_lite.writers._jsonl import JsonlWriter
 from kauldron_lite.writers._tensorboard import TensorBoardWriter
@@ -28,7 +28,7 @@ class MultiWriter(WriterBase):
     @functools.cached_property
     def _writers(self) -> list[WriterBase]:
         def adopt(writer: WriterBase) -> WriterBase:
-            has_own = is_filled(writer.workdir) and "workdir" not in writer._inherited
+            has_own = is_filled(writer.workdir) and not is_inherited(writer, "workdir")
             workdir = writer.workdir if has_own else self.workdir
             return writer.replace(workdir=workdir, collection=self.collection)
 

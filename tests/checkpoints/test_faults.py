@@ -60,7 +60,7 @@ def test_a_flipped_bit_a_cut_and_a_loss_are_found_in_every_file(saved, state_at)
 def test_a_flipped_bit_in_the_version_is_damage(saved, state_at):
     ckpt = saved(1)
     manifest = ckpt.path(1) / "manifest.json"
-    manifest.write_text(manifest.read_text().replace('"version": 1', '"version": 3'))
+    manifest.write_text(manifest.read_text().replace('"version": 2', '"version": 3'))
     with pytest.raises(DamagedCheckpointError):
         ckpt.restore(state_at(0))
 
@@ -85,7 +85,7 @@ def test_a_run_with_no_sound_checkpoint_never_restarts_from_zero(saved, state_at
     ckpt = saved(1)
     largest_array_file(ckpt.path(1)).unlink()
     for _ in range(2):
-        with pytest.raises(DamagedCheckpointError, match=r"No checkpoint in .* is sound"):
+        with pytest.raises(DamagedCheckpointError, match=r"No checkpoint in .* is valid"):
             ckpt.resume(state_at(0))
     with pytest.raises(MissingCheckpointError):
         ckpt.restore(state_at(0), noop_if_missing=True)
@@ -99,10 +99,10 @@ def test_a_folder_under_another_steps_name_is_not_taken_for_it(saved, state_at):
 
 
 def test_a_newer_format_is_neither_set_aside_nor_deleted(saved, state_at):
-    ckpt, fields = saved(1, 2), {"version": 2, "new": "layout"}
+    ckpt, fields = saved(1, 2), {"version": 3, "new": "layout"}
     fields["crc32"] = zlib.crc32(json.dumps(fields).encode())
     (ckpt.path(2) / "manifest.json").write_text(json.dumps(fields))
-    with pytest.raises(CheckpointError, match=r"format version 2.*Upgrade"):
+    with pytest.raises(CheckpointError, match=r"format version 3.*Upgrade"):
         ckpt.resume(state_at(0))
     assert saved(3, max_to_keep=1).all_steps == [2, 3]
 

@@ -9,6 +9,7 @@ import pytest
 from kauldron_lite import data
 from kauldron_lite._errors import UserError
 from kauldron_lite._inherit import fill
+from kauldron_lite.data import Cursor, Stream, require_a_batch
 
 
 def pipeline(count=10, **arguments):
@@ -138,17 +139,18 @@ def test_two_random_transforms_draw_independently():
 @pytest.mark.parametrize("count", [1, 3, 100])
 def test_resident_indices_give_the_streamed_batches(examples, drop_remainder, count):
     ds = pipeline(examples, shuffle=True, num_epochs=3, drop_remainder=drop_remainder)
-    resident, found = ds._resident(), []
-    while len(indices := resident.indices(len(found), count)):
+    stream, found = Stream(ds, ds.element_spec), []
+    while len(indices := stream.indices(stream.seek(Cursor(len(found))), count)):
         assert indices.dtype == np.int32 and len(indices) <= count
-        found += resident.examples["x"][indices].tolist()
+        found += stream.examples["x"][indices].tolist()
     assert found == rows(ds)
 
 
 def test_resident_indices_cross_epochs():
     ds = pipeline(shuffle=True)
-    assert ds._resident().indices(3, 50).tolist() == rows(ds, 53)[3:]
-    assert pipeline(transforms=[Noise()])._resident() is None
+    stream = Stream(ds, ds.element_spec)
+    assert stream.indices(stream.seek(Cursor(3)), 50).tolist() == rows(ds, 53)[3:]
+    assert Stream(pipeline(transforms=[Noise()]), ds.element_spec).examples is None
 
 
 @pytest.mark.parametrize("count", [3, 8, 10])
@@ -256,7 +258,7 @@ def test_less_than_a_batch_can_be_evaluated_but_not_trained_on():
     ds = pipeline(3)
     assert (ds.steps_per_epoch, ds.element_spec["x"].shape) == (1, (3,))
     with pytest.raises(UserError, match="fewer than one batch"):
-        ds._resident().indices(0, 1)
+        require_a_batch(ds)
 
 
 def test_shuffling_outside_a_trainer_needs_a_seed():

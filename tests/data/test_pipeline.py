@@ -37,7 +37,7 @@ def test_a_subclass_needs_only_iter():
     ds = fill(Counting(batch_size=8), types.SimpleNamespace(seed=3))
     assert ds.element_spec == {"x": jax.ShapeDtypeStruct((8,), np.int32)}
     assert (ds.seed, bool(ds), ds.endless) == (3, True, False)
-    assert ds.steps_per_epoch is ds.num_examples is ds._resident() is None
+    assert ds.steps_per_epoch is ds.num_examples is None
     assert firsts(list(ds.take(3))) == [0, 1, 2]
     assert firsts(ds.iter_from(3)) == [3]
     assert firsts(ds.iter_from(9)) == []

@@ -30,7 +30,7 @@ def evaluate(kind, ds, **fields):
 def loops(monkeypatch):
     """The number of batches in each dispatch of the loop."""
     counts, unstack = [], _fused._unstack
-    monkeypatch.setattr(_fused, "_unstack", lambda *x: counts.append(x[-1]) or unstack(*x))
+    monkeypatch.setattr(_fused, "_unstack", lambda *x: counts.append(len(x[-1])) or unstack(*x))
     return counts
 
 

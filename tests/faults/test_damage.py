@@ -49,7 +49,7 @@ def test_with_no_sound_checkpoint_every_launch_is_an_error(halfway):
     empty(halfway / "checkpoints/ckpt_8")
     trainer = runs.trainer(halfway)
     for _ in range(2):
-        with pytest.raises(kd.ckpts.DamagedCheckpointError, match=r"No checkpoint in .* is sound"):
+        with pytest.raises(kd.ckpts.DamagedCheckpointError, match=r"No checkpoint in .* is valid"):
             trainer.train()
     assert toys.steps(halfway) == list(range(1, 9))
 

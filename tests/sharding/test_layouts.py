@@ -152,7 +152,7 @@ def test_metadata_that_names_an_absent_axis_is_explained():
 )
 def test_a_batch_is_split_over_the_data_axis(options, devices, shards):
     strategy = dataclasses.replace(ShardingStrategy(**options()))
-    assert (len(strategy._device_list), strategy._num_batch_shards) == (devices, shards)
+    assert (len(strategy._device_list), strategy.num_batch_shards) == (devices, shards)
     assert strategy.platform == "cpu"
     assert set(strategy.device_mesh.axis_types) == {AxisType.Auto}
     steps = np.arange(3 * 16 * 2).reshape(3, 16, 2)
@@ -170,7 +170,7 @@ def test_scalars_and_sizes_that_do_not_divide_are_replicated():
 @pytest.mark.parametrize("devices", [1, 2, 4])
 def test_evaluation_counts_the_remainder(devices):
     strategy = ShardingStrategy(devices=devices)
-    batches = list(strategy._global_batches(np.array(x) for x in ([0, 0], [], [0, 0], [10])))
+    batches = list(strategy.global_batches(np.array(x) for x in ([0, 0], [], [0, 0], [10])))
     assert [batch.tolist() for batch in batches] == [[0, 0], [0, 0], [10]]
     assert batches[0].is_fully_replicated == (devices != 2)
 
@@ -188,7 +188,7 @@ def test_constraints_mean_the_mesh_in_use(transform):
             with strategy.set_global_mesh():
                 return layer({"a": x, "b": x}), sharding.with_sharding_constraint(x[:3], FIRST_DIM)
 
-        split, odd = transform(model)(strategy._put_replicated(np.ones((4, 4))))
+        split, odd = transform(model)(strategy.put_replicated(np.ones((4, 4))))
         assert split["a"].sharding == NamedSharding(strategy.device_mesh, P("data"))
         assert split["b"].addressable_data(0).shape == (4, 2)
         assert odd.is_fully_replicated

@@ -21,7 +21,7 @@ from kauldron_lite._errors import UserError
 WORKER = pathlib.Path(__file__).with_name("worker.py")
 
 
-def run_two(*args):
+def run_two(*args, script=WORKER):
     with contextlib.ExitStack() as stack:
         dead_proxy = stack.enter_context(socket.socket())
         dead_proxy.bind(("127.0.0.1", 0))
@@ -38,7 +38,7 @@ def run_two(*args):
         processes = []
         for index in "01":
             process = subprocess.Popen(
-                [sys.executable, WORKER, *args],
+                [sys.executable, script, *args],
                 env=env | {"KAULDRON_LITE_PROCESS_ID": index},
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -121,7 +121,7 @@ def test_one_process_needs_no_setup_and_no_device(monkeypatch):
     sharding.initialize_from_environment()
     sharding.barrier("alone")
     assert sharding.is_primary()
-    assert sharding.agree([True, 2**40, -1]) == [1, 2**40, -1]
+    assert sharding.all_reduce_max([True, 2**40, -1]) == [1, 2**40, -1]
 
 
 @pytest.mark.parametrize(

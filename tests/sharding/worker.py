@@ -22,7 +22,7 @@ def evaluate(strategy, shares):
     batches = ({"loss": np.array(share, "f")} for share in shares[jax.process_index()])
     return [
         [whole(strategy, batch["loss"]), not batch["loss"].is_fully_replicated]
-        for batch in strategy._global_batches(batches)
+        for batch in strategy.global_batches(batches)
     ]
 
 
@@ -41,7 +41,7 @@ def weights_after_training(strategy):
         return weights - 0.1 * jax.grad(lambda w: ((x @ w - 1) ** 2).mean())(weights), None
 
     train = jax.jit(lambda weights, batches: jax.lax.scan(update, weights, batches)[0])
-    start = strategy._put_replicated(np.zeros(4, "f"))
+    start = strategy.put_replicated(np.zeros(4, "f"))
     return whole(strategy, train(start, strategy.put_batch(share, stacked=True)))
 
 
@@ -56,9 +56,9 @@ def cooperate():
     if me == 1:
         signal.raise_signal(signal.SIGTERM)
     with sharding.ShardingStrategy(devices=2).set_global_mesh():
-        votes = sharding.agree([len(signals), me == 0, 2**40 + me, -5 - me])
+        votes = sharding.all_reduce_max([len(signals), me == 0, 2**40 + me, -5 - me])
         sharding.barrier("voted")
-    key = plain._put_replicated(jax.random.key(7))
+    key = plain.put_replicated(jax.random.key(7))
     found = {
         "primary": sharding.is_primary(),
         "votes": votes,
@@ -72,7 +72,7 @@ def cooperate():
         "prime": evaluate(plain, [[[0, 1], [2, 3], [4, 5], [6]], [[7, 8], [9], [], [10]]]),
         "model axis across hosts": evaluate(across, [[[1, 2]], [[3, 4]]]),
         "refused layout": refusal(across.put_batch, share),
-        "refused shapes": refusal(list, plain._global_batches([np.zeros((2, 1 + me))])),
+        "refused shapes": refusal(list, plain.global_batches([np.zeros((2, 1 + me))])),
         "addresses": sorted({c.laddr.ip for c in psutil.Process().net_connections() if c.laddr}),
     }
     print(json.dumps(found))
@@ -87,7 +87,7 @@ def lose_one(how, victim):
             sys.exit(2)
         os.kill(os.getpid(), getattr(signal, how))
     while True:
-        sharding.agree([0])
+        sharding.all_reduce_max([0])
         time.sleep(0.1)
 
 

@@ -6,7 +6,7 @@ import optax
 import pytest
 
 from kauldron_lite import kd
-from kauldron_lite.train import _feed
+from kauldron_lite.loop import _source
 from tests import toys
 
 
@@ -58,7 +58,7 @@ def test_the_public_step_is_the_loops_step():
 @pytest.mark.parametrize("drop_remainder", [True, False])
 def test_two_resumes_change_no_bit(tmp_path, monkeypatch, streamed, drop_remainder):
     if streamed:
-        monkeypatch.setattr(_feed, "_RESIDENT_BYTES_ON_CPU", 0)
+        monkeypatch.setattr(_source, "_RESIDENT_BYTES_ON_CPU", 0)
     trainer = toys.trainer(
         model=toys.Mlp(dropout=0.5),
         train_ds=toys.pipeline(toys.blobs(29), shuffle=True, drop_remainder=drop_remainder),

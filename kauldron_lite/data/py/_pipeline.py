@@ -9,15 +9,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from kauldron_lite._errors import UserError, suggest
+from kauldron_lite._errors import UserError, require_optional_counts, suggest
 from kauldron_lite.data._arrays import as_batch, stack, with_rows
+from kauldron_lite.data._cursor import Epochs
 from kauldron_lite.data._dataset import Derived, IterableDataset
 from kauldron_lite.data._pipeline import EpochPipeline
 from kauldron_lite.data._position import Positioned
 from kauldron_lite.data.py._graph import ORDER, Seeds, has_gaps, import_grain, transformed
 from kauldron_lite.data.py._reader import Reader, default_num_workers
 from kauldron_lite.random import PRNGKey
-from kauldron_lite.sharding import agree
+from kauldron_lite.sharding import all_reduce_max
 
 _REMAINDERS = (True, False, "drop", "keep", "pad")
 
@@ -48,10 +49,12 @@ class PyGrainPipeline(EpochPipeline):
     shard_by_process: bool = True
     worker_init_fn: Callable[[int, int], None] | None = None
 
+    _state_counts_examples = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require_counts("num_workers", least=0)
-        self._require_counts("per_worker_buffer_size")
+        require_optional_counts(self, "num_workers", least=0)
+        require_optional_counts(self, "per_worker_buffer_size")
         if (remainder := self.batch_drop_remainder) not in _REMAINDERS:
             hint = suggest(remainder, _REMAINDERS)
             raise UserError(f"{self._name}.batch_drop_remainder cannot be {remainder!r}. {hint}")
@@ -73,10 +76,7 @@ class PyGrainPipeline(EpochPipeline):
 
     @functools.cached_property
     def steps_per_epoch(self) -> int | None:
-        if has_gaps(self._reader.ds):
-            return None
-        full, rest = divmod(self._train_length, self._size)
-        return max(1, full + bool(self._train_share(range(rest))))
+        return None if has_gaps(self._reader.ds) else self._host_epochs.batches_per_epoch
 
     @functools.cached_property
     def element_spec(self) -> Any:
@@ -92,8 +92,8 @@ class PyGrainPipeline(EpochPipeline):
         if self.batch_drop_remainder == "pad":
             raise UserError("Padding would count in the loss. Set batch_drop_remainder to a bool.")
         if self.steps_per_epoch is not None:
-            epoch, number = divmod(step, self.steps_per_epoch)
-            stream = self._stream(epoch * len(self._reader.ds) + number * self._size)
+            epoch, first = divmod(self._host_epochs.start(step, state), self._train_length)
+            stream = self._stream(epoch * len(self._reader.ds) + first)
             return (batch for _, batch in stream)
         stream = self._stream(state or 0)
         if self._hosts != jax.process_count():  # A checkpoint has room for one host's index only.
@@ -161,8 +161,22 @@ class PyGrainPipeline(EpochPipeline):
 
     def _train_share(self, rows: Sequence[Any]) -> Sequence[Any]:
         """Like `_share`, but of one size on all hosts."""
-        unit = self._size if self.batch_drop_remainder in (True, "drop") else self._hosts
+        unit = self._smallest or self._size
         return self._share(rows[: len(rows) - len(rows) % unit])
+
+    @functools.cached_property
+    def _epochs(self) -> Epochs | None:
+        is_counted = self.batch_size and self.num_examples and self.steps_per_epoch
+        return self._host_epochs if is_counted else None
+
+    @property
+    def _host_epochs(self) -> Epochs:
+        return Epochs(self._train_length, self._size, self._smallest)
+
+    @property
+    def _smallest(self) -> int | None:
+        """The fewest examples that make an epoch's last batch, or None if that is dropped."""
+        return None if self.batch_drop_remainder in (True, "drop") else self._hosts
 
     @property
     def _has_own_shard(self) -> bool:
@@ -182,7 +196,7 @@ class PyGrainPipeline(EpochPipeline):
     def _train_length(self) -> int:
         """The indices of an epoch to train on. With shards of their own, hosts take the fewest."""
         if self.num_examples is None and not has_gaps(self._reader.ds):
-            return -agree([-len(self._reader.ds)])[0]
+            return -all_reduce_max([-len(self._reader.ds)])[0]
         return len(self._reader.ds)
 
     @functools.cached_property

@@ -1,0 +1,13 @@
+"""One run: its snapshot, schedule, executor, data source and saver. It knows no `Trainer`."""
+
+from kauldron_lite.loop._console import printing_messages as printing_messages
+from kauldron_lite.loop._console import report_evaluation as report_evaluation
+from kauldron_lite.loop._console import warn_of_old_classes as warn_of_old_classes
+from kauldron_lite.loop._job import Job as Job
+from kauldron_lite.loop._job import last_step_of as last_step_of
+from kauldron_lite.loop._job import require_enough_data as require_enough_data
+from kauldron_lite.loop._launch import Launcher as Launcher
+from kauldron_lite.loop._snapshot import Progress as Progress
+from kauldron_lite.loop._workdir import DESCRIPTION_MARK as DESCRIPTION_MARK
+from kauldron_lite.loop._workdir import Workdir as Workdir
+from kauldron_lite.loop._workdir import runs_here as runs_here

@@ -1,0 +1,321 @@
+"""The training loop. `Run.train` is the order of events.
+
+The device runs straight to the next step at which the host needs the state: for callbacks, an
+evaluation or a save. A row of metrics needs only a chunk's result, so the device does not wait.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+
+from kauldron_lite._errors import UserError, located
+from kauldron_lite._types import Batch
+from kauldron_lite.callbacks import Request
+from kauldron_lite.data import Stream
+from kauldron_lite.evals import observing, scalars_of
+from kauldron_lite.loop._clock import Clock
+from kauldron_lite.loop._events import Events
+from kauldron_lite.loop._executor import Chunk, Executor
+from kauldron_lite.loop._job import Job, last_step_of, require_enough_data
+from kauldron_lite.loop._report import Reporter, named
+from kauldron_lite.loop._saver import Saver
+from kauldron_lite.loop._schedule import Attempt, Plan, Schedule
+from kauldron_lite.loop._snapshot import EpochLoss, Snapshot
+from kauldron_lite.loop._source import Block, DataSource
+from kauldron_lite.state import AuxiliariesState
+from kauldron_lite.step import Diagnosis, recompute_context
+
+
+class _Observed(NamedTuple):
+    """The callbacks that are due at an update, and what was recomputed of it beforehand."""
+
+    callbacks: frozenset[str]
+    batch: Callable[[], Batch]
+    values: dict[str, Any]
+    summaries: AuxiliariesState | None
+
+
+class Run:
+    """The parts of one launch. `restore` puts them at a step, and `train` goes on from there.
+
+    Attributes:
+        failure: What the data raised. The run still saves what it has reached.
+    """
+
+    def __init__(self, job: Job, clock: Clock) -> None:
+        self.job, self.clock = job, clock
+        self.executor = Executor(job.program, job.steps_per_dispatch, clock)
+        self.saver, self.reporter = Saver(job.checkpointer, clock), Reporter(job, clock)
+        self.events = events = Events(job, self.executor, self.saver, self.reporter, clock)
+        is_stale = events.hears("on_train_begin", "on_eval_end", "on_epoch_begin")
+        stream = Stream(job.train_ds, job.batch_spec, is_look_stale=is_stale)
+        self.source = DataSource(stream, job.sharding, events.snapshot)
+        has_epochs = events.hears("on_epoch_begin", "on_epoch_end")
+        self.schedule = Schedule.of(job, events.callbacks.triggers, has_epochs=has_epochs)
+        self.failure: BaseException | None = None
+        self._diagnosis = Diagnosis(job.trainstep)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """Goes on from `snapshot`. One that does not fit is refused before any file changes."""
+        job, stream, old = self.job, self.source.stream, snapshot.progress
+        cursor = stream.seek(old.cursor)
+        job.timeline.lead = lead = cursor.batches - old.step
+        self._end_at(last_step_of(job.train_ds, job.num_train_steps, lead=lead))
+        require_enough_data(job.train_ds, self.schedule.stop, lead=lead)
+        tokens_seen = old.tokens_seen if old.step else 0
+        self.progress = self.events.progress = dataclasses.replace(
+            old,
+            cursor=cursor,
+            data_kind=stream.kind,
+            num_examples=job.train_ds.num_examples,
+            tokens_seen=tokens_seen if job.trainstep.tokens else None,
+            epoch_loss=old.epoch_loss if cursor.batches == old.cursor.batches else EpochLoss(),
+        )
+        self._is_new = snapshot.is_new
+        self.events.callbacks.load_state_dicts(old.callbacks)
+        self.source.seek(cursor, old.step, self.schedule.stop, peek=self.schedule.last_step is None)
+        self.executor.reset(snapshot.state)
+        self.saver.reset(snapshot)
+        self.reporter.reset(old.step, is_new=snapshot.is_new)
+
+    def train(self, on_work: Callable[[], None]) -> None:
+        """Trains until the last step or a stop, and saves. Calls `on_work` if there is any."""
+        events, executor, reporter = self.events, self.executor, self.reporter
+        events.fire("on_train_begin", batch_number=None)
+        events.vote()
+        if has_work := self._goes_on(look_ahead=not self._is_new):
+            on_work()
+            reporter.show(executor.step, self.schedule.stop)
+        if self._is_new:
+            with self._compiling_meanwhile() if has_work else contextlib.nullcontext():
+                self._evaluate()
+        self.serve_requests()
+
+        while self._goes_on():
+            if (epoch := self._epoch_to_begin()) is not None:
+                events.fire("on_epoch_begin", epoch=epoch, batch_number=None)
+                self.serve_requests()
+                continue
+            if (plan := self._plan()) is None:
+                break
+
+            while plan:
+                observed = self._begin_step(plan)  # on_step_begin
+                if not plan.retry:  # Callbacks may have moved them.
+                    plan = plan._replace(bounds=self.schedule.bounds(executor.step))
+                for chunk in executor.run(plan, self._block_from):
+                    self._record(chunk)
+                    if chunk.result.halted:
+                        break
+                    self._end_step(chunk, observed)  # on_step_end
+                    reporter.write_row(is_due=self.schedule.rows.fires_at(chunk.stop))
+                    events.vote()
+                    if self._needs_host_before(plan):
+                        executor.stop_early()
+                plan = self._retry(plan, chunk) if chunk.result.halted else None
+
+            self._evaluate()  # on_eval_batch, on_eval_end
+            if self.schedule.epochs.fires_at(executor.step):
+                self._end_epoch()  # on_epoch_end
+            self.serve_requests(after_update=True)
+
+        if executor.step or not (self.failure or events.is_interrupted):
+            self._save()
+        events.finish_saving()  # on_checkpoint_save
+        if self.failure:
+            raise self.failure
+
+    def serve_requests(self, *, after_update: bool = False) -> None:
+        """Evaluates if a callback has asked, and then saves if that is asked for or due."""
+        events, step = self.events, self.executor.step
+        events.vote()
+        if Request.EVALUATE in events.requests:
+            self._evaluate()
+            events.vote()
+        if after_update and self._finds_data_ended():
+            self.reporter.write_row(is_due=True)
+            self._evaluate()
+            events.vote()
+        self.reporter.write_logged(step)
+        if Request.SAVE in events.requests or (after_update and self.schedule.saves.fires_at(step)):
+            self._save()
+            events.vote()
+
+    def _goes_on(self, *, look_ahead: bool = True) -> bool:
+        """Whether an update is to follow, as far as that can be told without drawing too early."""
+        step, events = self.executor.step, self.events
+        if self.failure or events.is_stopping or self.schedule.is_over(step):
+            return False
+        return not (look_ahead and self.source.reads_ahead) or bool(self._block_from(step))
+
+    def _plan(self) -> Plan | None:
+        step = self.executor.step
+        if (block := self._block_from(step)) is None:
+            return None
+        return self.schedule.next(step, limit=None if self.source.reads_ahead else block.stop)
+
+    def _retry(self, plan: Plan, chunk: Chunk) -> Plan:
+        """The device has halted before an update that was not finite, or exceeded the bounds."""
+        step = chunk.stop + 1
+        self.events.announce_save(wait=True)
+        if not chunk.result.is_finite:
+            what = "gradient" if math.isfinite(chunk.loss) else f"loss ({chunk.loss})"
+            cause = self._diagnosis(self.executor.state, chunk.block.batch(chunk.stop))
+            problem = f"The {what} is not finite at step {step}. {cause}"
+            self.events.callbacks.on_non_finite(step, problem)
+        return self.schedule.retry(chunk.stop, Attempt(chunk.loss, chunk.grad_norm, plan.callbacks))
+
+    def _needs_host_before(self, plan: Plan) -> bool:
+        """Whether a request, a signal or a timer has come since `plan` was made."""
+        queued, events = self.executor.queued, self.events
+        is_asked = bool(events.requests) or events.is_interrupted
+        return queued < plan.stop and (is_asked or self.schedule.next(queued).precedes(plan))
+
+    def _block_from(self, step: int) -> Block | None:
+        """The batches from `step` on. With None the data has ended or failed, which is noted."""
+        try:
+            with self.clock.on("data wait"):
+                block = self.source.block_from(step)
+            self.reporter.bar.note_waiting(self.clock)
+        except (Exception, KeyboardInterrupt) as error:
+            if self.events.interrupts.is_urgent or jax.process_count() > 1:
+                raise
+            self.failure = error
+            return None
+        if self.schedule.last_step is None and (block is None or block.ends_data):
+            self._end_at(block.stop if block else step)
+            self.executor.stop_early()
+        elif block is None:
+            stop = self.schedule.stop
+            self.failure = UserError(f"train_ds ended after {step} batches, short of step {stop}.")
+        return block
+
+    def _finds_data_ended(self) -> bool:
+        """Data of unknown length that is not read ahead shows its end only by the next draw."""
+        if self.source.reads_ahead or self.schedule.last_step is not None:
+            return False
+        is_empty = not self.job.train_ds.endless and not self._block_from(self.executor.step)
+        return is_empty and not self.failure
+
+    def _end_at(self, last_step: int | None) -> None:
+        self.schedule = dataclasses.replace(self.schedule, last_step=last_step)
+
+    def _compiling_meanwhile(self) -> contextlib.AbstractContextManager[None]:
+        """Not on an accelerator, where XLA picks kernels by timing them."""
+        is_possible = self.source.is_resident and self.job.sharding.platform == "cpu"
+        if is_possible and (block := self._block_from(self.executor.step)):
+            return self.executor.compiling_meanwhile(block)
+        return contextlib.nullcontext()
+
+    def _record(self, chunk: Chunk) -> None:
+        if len(chunk.losses):
+            cursor = chunk.block.cursor(chunk.stop)
+            self.progress.add(chunk.losses, chunk.tokens, cursor, self.job.timeline)
+            self.reporter.add_chunk(chunk)
+            self.source.release(chunk.stop)
+        self.events.announce_save(wait=False)
+        if self.saver.is_overdue:
+            self.events.request(Request.SAVE)
+
+    def _epoch_to_begin(self) -> int | None:
+        """The epoch of the next update, if that is its first and nobody has been told."""
+        place = self.job.timeline.place_of(self.executor.step + 1)
+        is_first = place and place[1] == 0 and self.events.hears("on_epoch_begin")
+        if not (place and is_first) or place[0] < self.progress.epochs_begun:
+            return None
+        self.progress.epochs_begun = place[0] + 1
+        return place[0]
+
+    def _begin_step(self, plan: Plan) -> _Observed | None:
+        """Lets callbacks and summaries look into the next update, from the state before it."""
+        earlier = plan.retry.callbacks if plan.retry else frozenset()
+        if not ((callbacks := plan.callbacks | earlier) or plan.summaries):
+            return None
+        start, block = self.executor.step, self._block_from(self.executor.step)
+        assert block
+        batch = functools.cache(functools.partial(block.batch, start))
+        fire = functools.partial(self.events.fire, step=start + 1, batch=batch)
+        fire("on_step_begin", among=plan.callbacks - earlier)
+        loss, grad_norm, _ = plan.retry or (None, None, None)
+        fire("_before_update", among=plan.callbacks, loss=loss, grad_norm=grad_norm)
+        if not ((keys := self.events.callbacks.needs(callbacks)) or plan.summaries):
+            return _Observed(callbacks, batch, {}, None)
+        with self.clock.on("callbacks" if keys else "summaries"):
+            values, summaries = recompute_context(
+                self.job.trainstep, self.executor.state, batch(), keys, summaries=plan.summaries
+            )
+        return _Observed(callbacks, batch, values, summaries if plan.summaries else None)
+
+    def _end_step(self, chunk: Chunk, observed: _Observed | None) -> None:
+        if observed is None:
+            return
+        self.events.fire(
+            "on_step_end",
+            among=observed.callbacks,
+            loss=chunk.loss,
+            grad_norm=chunk.grad_norm,
+            lr=chunk.lr,
+            metrics=named("train", chunk.row),
+            batch=observed.batch,
+            values=observed.values,
+        )
+        if observed.summaries:
+            self.reporter.write_summaries(chunk.stop, observed.summaries)
+
+    def _evaluate(self) -> None:
+        """Runs the evaluators that are due. None runs twice at a step, however often asked."""
+        step, events, metrics = self.executor.step, self.events, None
+        is_asked = events.take(Request.EVALUATE)
+        for name in self.job.evaluators if is_asked else self.schedule.evaluators_at(step):
+            if name in self.progress.evaluated:
+                continue
+            self.progress.evaluated += (name,)
+            evaluator, observer = self.job.evaluators[name], self._eval_observer(name)
+            with (
+                self.clock.on("evaluation"),
+                located(f"evals.{name}"),
+                observing(evaluator, observer),
+            ):
+                scalars = scalars_of(evaluator.evaluate(self.executor.state, step))
+            self.reporter.add_evaluation(name, step, scalars)
+            metrics = (metrics or {}) | named(name, scalars)
+        if metrics is not None:
+            events.fire("on_eval_end", metrics=metrics, is_training=False, batch_number=None)
+
+    def _eval_observer(self, name: str) -> Any:
+        callbacks = self.events.callbacks
+        keys = callbacks.needs(listeners := callbacks.listeners["on_eval_batch"])
+
+        def observe(number: int, batch: Batch, scalars: dict[str, float], look_up: Any) -> None:
+            self.events.fire(
+                "on_eval_batch",
+                batch_number=number,
+                is_training=False,
+                loss=scalars.get("losses/total"),
+                metrics=named(name, scalars),
+                batch=lambda: batch,
+                values=look_up(keys) if keys else None,
+            )
+
+        return observe if listeners else None
+
+    def _end_epoch(self) -> None:
+        """`on_epoch_end`, with the epoch's mean loss and this step's evaluations."""
+        mean = self.progress.epoch_loss.mean(self.job.steps_per_epoch)
+        metrics = {} if mean is None else {"train/losses/total": mean}
+        metrics |= {k: v for k, v in self.reporter.metrics.items() if not k.startswith("train/")}
+        self.events.fire("on_epoch_end", loss=mean, metrics=metrics)
+
+    def _save(self) -> None:
+        """Starts a checkpoint of this step. Only a request saves a step again."""
+        self.events.announce_save(wait=True)
+        if self.events.take(Request.SAVE) or self.saver.step != self.progress.step:
+            with self.clock.on("saving"):
+                self.reporter.flush(self.progress.step)
+                self.progress.callbacks = self.events.callbacks.state_dicts()
+                self.saver.save(self.executor.state, self.progress, self.reporter.metrics)

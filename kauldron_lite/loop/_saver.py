@@ -1,0 +1,71 @@
+"""The saves of a launch, of which one may be in flight."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from etils import epath
+
+from kauldron_lite.checkpoints import BaseCheckpointer, is_overdue
+from kauldron_lite.loop._clock import Clock
+from kauldron_lite.loop._snapshot import Progress, Snapshot
+from kauldron_lite.state import TrainState
+from kauldron_lite.step import NonFiniteError, non_finite_keys
+
+
+class Saved(NamedTuple):
+    """What `on_checkpoint_save` tells."""
+
+    step: int
+    path: epath.Path | None
+    tokens_seen: int | None
+
+
+class Saver:
+    """Starts saves, and tells when they are durable.
+
+    Attributes:
+        step: The last step that was saved or restored.
+    """
+
+    def __init__(self, checkpointer: BaseCheckpointer, clock: Clock) -> None:
+        self._checkpointer, self._clock = checkpointer, clock
+        self._in_flight: Saved | None = None
+
+    def reset(self, snapshot: Snapshot) -> None:
+        """Goes on from `snapshot`."""
+        self.step = snapshot.progress.step if snapshot.is_saved else None
+        self._saved_at = self._clock.elapsed
+        # Some states start with an infinity on purpose, such as the best loss so far.
+        self._never_finite = set(non_finite_keys(snapshot.state))
+
+    @property
+    def is_overdue(self) -> bool:
+        """Whether the checkpointer's clock asks for a save."""
+        return is_overdue(self._checkpointer, self._clock.elapsed - self._saved_at)
+
+    def save(self, state: TrainState, progress: Progress, metrics: Mapping[str, float]) -> None:
+        """Starts a checkpoint, unless the state is not finite. On return it may be donated."""
+        step, checkpointer = progress.step, self._checkpointer
+        if bad := [key for key in non_finite_keys(state) if key not in self._never_finite]:
+            raise NonFiniteError(
+                f"At step {step} `{bad[0]}` is not finite, although every loss and gradient "
+                "was. This state has not been saved.",
+                step,
+            )
+        is_repeat = step == self.step
+        progress.saved_steps += () if is_repeat else (step,)
+        if checkpointer.save(
+            state, step=step, force=is_repeat, metrics=metrics, progress=progress.to_json()
+        ):
+            self._in_flight = Saved(step, checkpointer.path(step), progress.tokens_seen)
+        self.step, self._saved_at = step, self._clock.elapsed
+
+    def poll(self, *, wait: bool) -> Saved | None:
+        """The save that has become durable since the last call. It raises if that has failed."""
+        if (saved := self._in_flight) and wait:
+            with self._clock.on("saving"):
+                self._checkpointer.wait_until_finished()
+        if saved and saved.step in self._checkpointer.poll():
+            self._in_flight = None
+            return saved
+        return None

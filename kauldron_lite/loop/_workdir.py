@@ -1,0 +1,204 @@
+"""The files at the top of a workdir: its config, data spec, status and lock."""
+
+import contextlib
+import json
+import logging
+import os
+import re
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import filelock
+import jax
+import psutil
+from etils import epath
+
+from kauldron_lite import konfig
+from kauldron_lite._errors import UserError
+from kauldron_lite._files import replace_file
+from kauldron_lite._paths import as_workdir, is_remote
+from kauldron_lite.sharding import is_primary
+
+_log = logging.getLogger(__name__)
+_HEARTBEAT_SECONDS = 10
+
+DESCRIPTION_MARK = "is_description"  # In the `config.json` of a trainer that was built in Python.
+# Where a description now has a plain value, format 1 had this text.
+_FORMAT_1_TEXTS = {
+    r'"precision": "Precision\(compute_dtype=\'(\w+)\', param_dtype=None, '
+    r'initial_loss_scale=32768\.0, growth_interval=2000\)"': r'"precision": "\1"',
+    r'(?s)("seed": (\d+),.*"rng_streams": )"RngStreams\(stream_overwrites=\(\), seed=\2\)"': (
+        r"\1null"
+    ),
+}
+
+
+class Workdir:
+    """A run's folder, or None for a run that writes nothing. Only the first process writes."""
+
+    def __init__(self, path: epath.Path | None) -> None:
+        self.path = path
+        self._lock: Any = None
+
+    def read(self, name: str) -> str | None:
+        """The text of a file, if it exists."""
+        if self.path is None:
+            return None
+        try:
+            return (self.path / name).read_bytes().decode(errors="replace")
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def read_json(self, name: str) -> Any:
+        """The value in a file, or None if it does not exist."""
+        try:
+            return json.loads(self.read(name) or "null")
+        except ValueError as error:
+            raise UserError(f"{self.path}/{name} is not JSON: {error}") from None
+
+    def write(self, name: str, text: str) -> None:
+        """Replaces a file in one move, so that nobody reads half of it."""
+        if self.path is not None and is_primary():
+            with self._explaining_failures():
+                replace_file(self.path / name, [text.encode()])
+
+    def remove(self, name: str) -> None:
+        """Deletes a file if it exists."""
+        if self.path is not None and is_primary():
+            (self.path / name).unlink(missing_ok=True)
+
+    def lock(self, *, create: bool = True) -> None:
+        """Makes this process the one writer. The system frees the lock of one that dies."""
+        if self.path is None or self._lock or not is_primary():
+            return
+        self.path = as_workdir(self.path)
+        with self._explaining_failures():
+            if not (create or self.path.exists()):
+                return
+            self.path.mkdir(parents=True, exist_ok=True)
+            if is_remote(self.path):  # Object stores have no locks.
+                return
+            lock = filelock.FileLock(os.fspath(self.path / ".lock"), thread_local=False)
+            try:
+                lock.acquire(timeout=0)
+            except filelock.Timeout:
+                holder = self.read(".lock_holder") or "another process"
+                raise UserError(
+                    f"{self.path} is in use by {holder}. Stop that, or choose another workdir."
+                ) from None
+        self._lock = lock
+        since = time.strftime("%Y-%m-%d %H:%M:%S")
+        self.write(
+            ".lock_holder", f"process {os.getpid()} on {socket.gethostname()}, since {since}"
+        )
+
+    def unlock(self) -> None:
+        """Gives the lock up, if this object holds it."""
+        if self._lock:
+            self._lock.release()
+            self._lock = None
+
+    def config(self) -> str | None:
+        """The text of `config.json`, in today's format."""
+        text = self.read("config.json")
+        for pattern, replacement in _FORMAT_1_TEXTS.items():
+            text = text and re.sub(pattern, replacement, text)
+        return text
+
+    def announce_changes(self, config: str) -> bool:
+        """Prints how `config` differs from a valid `config.json`, and returns whether it does."""
+        try:
+            changes = list(konfig.differences(self.config() or config, config))
+        except UserError as error:
+            _log.info("The old config.json cannot be compared. %s", error)
+            return False
+        if changes:
+            lines = "\n".join(f"  {key}: {old} -> {new}" for key, old, new in changes)
+            _log.info("The config has changed since the last launch:\n%s", lines)
+        return bool(changes)
+
+    def record_element_spec(self, spec: Any) -> None:
+        """Writes the shapes and types of a batch."""
+        leaves = jax.tree.map(lambda x: {"shape": list(x.shape), "dtype": str(x.dtype)}, spec)
+        self.write("element_spec.json", json.dumps(leaves, indent=2, default=repr))
+
+    def element_spec(self) -> Any:
+        """What `record_element_spec` wrote."""
+
+        def is_spec(node: Any) -> bool:
+            return isinstance(node, dict) and isinstance(node.get("dtype"), str)
+
+        return jax.tree.map(
+            lambda leaf: jax.ShapeDtypeStruct(tuple(leaf["shape"]), leaf["dtype"]),
+            self.read_json("element_spec.json"),
+            is_leaf=is_spec,
+        )
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether training has come to its end and saved it."""
+        return self.read("train_complete.txt") is not None
+
+    def status(self) -> dict[str, Any] | None:
+        """What `status.json` says. Nothing rests on it, so a damaged one counts as none."""
+        try:
+            status = self.read_json("status.json")
+        except UserError:
+            return None
+        kinds: dict[str, Any] = {
+            "state": str,
+            "step": int,
+            "host": str,
+            "pid": int,
+            "updated": int | float,
+        }
+        is_whole = isinstance(status, dict) and all(
+            isinstance(status.get(key), kind) for key, kind in kinds.items()
+        )
+        return status if is_whole else None
+
+    def write_status(self, state: str, **facts: Any) -> None:
+        """Writes `status.json`."""
+        me = {"host": socket.gethostname(), "pid": os.getpid(), "updated": time.time()}
+        self.write("status.json", json.dumps({"state": state, **facts, **me}, indent=2))
+
+    @contextlib.contextmanager
+    def heartbeat(self, facts: Any) -> Iterator[None]:
+        """Keeps rewriting the status "running" with `facts()`, so that watchers see life."""
+        done = threading.Event()
+
+        def beat() -> None:
+            while not done.wait(_HEARTBEAT_SECONDS):
+                with contextlib.suppress(UserError):  # A full disk shows at the next row or save.
+                    self.write_status("running", **facts())
+
+        self.write_status("running", **facts())
+        thread = threading.Thread(target=beat, name="kauldron_lite heartbeat", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
+    @contextlib.contextmanager
+    def _explaining_failures(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise UserError(f"Cannot write to the workdir {self.path}: {error}") from error
+
+
+def runs_here(status: Any) -> bool:
+    """Whether the trainer that wrote `status` is a live process on this machine."""
+    if not status or status["state"] != "running" or status["host"] != socket.gethostname():
+        return False
+    try:
+        process = psutil.Process(status["pid"])
+        is_newer = process.create_time() > status["updated"] + 2  # Its number was reused.
+        return not is_newer and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False

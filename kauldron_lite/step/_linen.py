@@ -1,0 +1,126 @@
+"""The model adapter for Flax Linen."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any
+
+import flax.core
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from kauldron_lite import kontext
+from kauldron_lite._types import Params, PyTree
+from kauldron_lite.nn import model_inputs, set_train_property
+from kauldron_lite.state import Context
+
+_MATRIX_LAYERS = (
+    nn.Dense,
+    nn.DenseGeneral,
+    nn.Einsum,
+    nn.Conv,
+    nn.ConvLocal,
+    nn.ConvTranspose,
+    nn.MultiHeadDotProductAttention,
+)
+
+# Part of JAX's cache keys. Without it, an `nn.jit` module would reuse a trace that was made with
+# other interceptors, or with none.
+_interceptors = jax.make_user_context(default_value=())
+
+
+@dataclasses.dataclass(frozen=True)
+class LinenAdapter:
+    """A `ModelAdapter` for a module whose `kontext.Key` fields name its inputs."""
+
+    model: nn.Module
+
+    def init(
+        self, context: Context, rngs: Mapping[str, jax.Array], method: str | None
+    ) -> tuple[Params, PyTree]:
+        args, kwargs = model_inputs(self.model, context)
+        return _split(self.model.init(dict(rngs), *args, method=method, mutable=True, **kwargs))
+
+    def unbox(self, tree: PyTree) -> PyTree:
+        return nn.unbox(tree)
+
+    def apply(self, context: Context, rngs: Mapping[str, jax.Array], method: str | None) -> Context:
+        args, kwargs = model_inputs(self.model, context)
+        preds, variables = self.model.apply(
+            {"params": context.params, **context.collections},
+            *args,
+            rngs=dict(rngs),
+            method=method,
+            mutable=flax.core.DenyList("params"),
+            capture_intermediates=True,
+            **kwargs,
+        )
+        collections = dict(variables)
+        interms = collections.pop("intermediates", {})
+        return context.replace(preds=preds, interms=interms, collections=collections)
+
+    def guess_variables(self) -> tuple[Params, PyTree]:
+        keys = kontext.get_keypaths(self.model)
+        inputs: Any = {name: jnp.zeros((1, 1)) for name, key in keys.items() if key is not None}
+        init = functools.partial(self.model.init, jax.random.key(0), mutable=True, **inputs)
+        try:
+            with set_train_property(False):
+                return nn.unbox(_split(jax.eval_shape(init)))
+        except Exception:  # The model wants other inputs than a matrix of floats.
+            return {}, {}
+
+    def returning_zeros(self) -> contextlib.AbstractContextManager[None]:
+        is_inside = False
+
+        def zeros(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+            nonlocal is_inside
+            if is_inside or context.module.scope is None or context.method_name == "setup":
+                return call(*args, **kwargs)
+            run = functools.partial(context.module.clone().init_with_output, mutable=True)
+            is_inside = True
+            try:
+                specs = jax.eval_shape(
+                    lambda: run(jax.random.key(0), *args, method=context.method_name, **kwargs)[0]
+                )
+            finally:
+                is_inside = False
+            return jax.tree.map(jnp.zeros_like, specs)
+
+        return intercept(zeros, key=zeros)
+
+
+@contextlib.contextmanager
+def intercept(interceptor: Callable[..., Any], key: Hashable) -> Iterator[None]:
+    """`nn.intercept_methods`, with traces cached apart for each `key`."""
+    with _interceptors((*_interceptors.value, key)), nn.intercept_methods(interceptor):
+        yield
+
+
+def multiplying_in(dtype: str) -> contextlib.AbstractContextManager[None]:
+    """A block in which Flax's matrix layers compute in `dtype`, and return their input's type."""
+
+    def run_layer(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        layer, method = context.module, context.method_name
+        multiplies = (isinstance(layer, _MATRIX_LAYERS) and method == "__call__") or (
+            isinstance(layer, nn.Embed) and method == "attend"
+        )
+        if not multiplies or layer.dtype is not None:
+            return call(*args, **kwargs)
+        # `layer` is the copy that Flax bound for this call; the user's module is not touched.
+        object.__setattr__(layer, "dtype", jnp.dtype(dtype))
+        try:
+            output = call(*args, **kwargs)
+        finally:
+            object.__setattr__(layer, "dtype", None)
+        given = jnp.result_type(args[0] if args else next(iter(kwargs.values())))
+        return output.astype(given if jnp.issubdtype(given, jnp.floating) else jnp.float32)
+
+    return intercept(run_layer, key=dtype)
+
+
+def _split(variables: Any) -> tuple[Params, PyTree]:
+    variables = flax.core.unfreeze(variables)
+    variables.pop("intermediates", None)
+    return variables.pop("params", {}), variables

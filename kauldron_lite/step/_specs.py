@@ -1,0 +1,77 @@
+"""What can be told of a step by shapes alone."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from kauldron_lite._errors import UserError
+from kauldron_lite._types import Batch
+from kauldron_lite.data import OnPolicyPipeline, Pipeline, drawn_spec, without_text
+from kauldron_lite.state import Context, TrainState
+from kauldron_lite.step._chunk import equations
+from kauldron_lite.step._train_step import Backward, TrainStep
+from kauldron_lite.step._trees import specs_of
+
+
+def batch_spec_of(step: TrainStep, ds: Pipeline) -> Batch:
+    """The shapes and types of what the step gets of the first batch."""
+    if not isinstance(ds, OnPolicyPipeline) or ds.element_spec is not None:
+        return specs_of(without_text(ds.element_spec))
+    # The weights' shapes follow from a batch, and the batch from the weights.
+    params, collections = jax.tree.map(
+        lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), step._adapter.guess_variables()
+    )
+    state = TrainState(step=np.int32(0), params=params, collections=collections, opt_state=None)
+    try:
+        with step._adapter.returning_zeros():
+            return specs_of(without_text(drawn_spec(ds, state)))
+    except Exception as error:
+        raise UserError(
+            "The weights' shapes depend on a batch's, and OnPolicyPipeline.make_batch gave no "
+            f"batch without real weights ({type(error).__name__}: {error}). Give it an "
+            "element_spec, such as {'x': jax.ShapeDtypeStruct((8, 4), 'float32')}."
+        ) from error
+
+
+def state_specs_of(step: TrainStep, init: Callable[[], TrainState], batch: Batch) -> TrainState:
+    """The shapes, types and shardings of the state that `init` makes."""
+    state = jax.eval_shape(init)
+    return jax.tree.map(
+        lambda spec, sharding: jax.ShapeDtypeStruct(spec.shape, spec.dtype, sharding=sharding),
+        state,
+        step._shardings(state, batch),
+    )
+
+
+def require_losses(step: TrainStep) -> None:
+    """Refuses a plain step with nothing to minimise."""
+    if not (step.aux.losses or step._is_customised):
+        raise UserError("train_losses is empty. Add one, such as {'l2': kd.losses.L2(...)}.")
+
+
+def require_backward(step: TrainStep, state: TrainState, batch: Batch) -> None:
+    """Refuses a `_step` that takes its own gradients beside settings that `backward` applies."""
+    settings = {
+        "num_microbatches": step.num_microbatches > 1,
+        "on_backward": bool(step.backward_hooks),
+        "float16": state.loss_scale is not None,
+    }
+    if not step._is_customised or not any(settings.values()):
+        return
+    calls: list[None] = []
+
+    def note_call(backward: Backward, context: Context) -> Any:
+        calls.append(None)
+        return backward(context)
+
+    spy = dataclasses.replace(step, backward_hooks=(note_call, *step.backward_hooks))
+    equations(spy, state, batch)
+    if not calls:
+        ignored = " and ".join(name for name, is_set in settings.items() if is_set)
+        raise UserError(
+            f"{type(step).__name__} would ignore {ignored}. "
+            "Take its gradients with `self.backward(context, loss_scale=state.loss_scale)`."
+        )
