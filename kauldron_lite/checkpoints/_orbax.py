@@ -93,7 +93,11 @@ def _writer(writes: list[Any], failures: list[Exception]) -> Any:
             return []
 
     class OnDevice(Detached, handlers.ArrayHandler):  # type: ignore[name-defined]
-        """Its arrays share one transaction, and so fail together."""
+        # With no limiter, Orbax puts all arrays into one transaction, so they fail together. With
+        # its default one, it raises at the first failure and leaves the other writes running.
+        async def serialize(self, values: Any, infos: Any, args: Any = None) -> list[Any]:
+            unlimited = [info.replace(byte_limiter=None) for info in infos]
+            return await super().serialize(values, unlimited, args)
 
     class OnHost(Detached, handlers.NumpyHandler):  # type: ignore[name-defined]
         # If one array raised, Orbax would stop awaiting the others, which could then make the

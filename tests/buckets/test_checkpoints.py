@@ -31,9 +31,10 @@ threading.Thread(target=tell_when_the_pools_are_closed, args=[pool]).start()
 """
 
 
-def state_at(step, host_arrays=1):
+def state_at(step, host_arrays=1, device_arrays=1):
     on_host = [np.full(1000, step + index / 4) for index in range(host_arrays)]
-    return {"device": jnp.asarray(np.full(3, step, np.float32)), "host": on_host}
+    on_device = [jnp.asarray(np.full(1000, step, np.float32)) for _ in range(device_arrays)]
+    return {"device": on_device, "host": on_host}
 
 
 def saved(bucket, *steps, **options):
@@ -90,11 +91,27 @@ def test_a_name_that_a_url_would_escape(bucket, objects):
     assert {name.partition("/")[0] for name in objects} == {"a b,c=1~é%41+;"}
 
 
-@pytest.mark.parametrize("allowed", [0, 1, 2, 5])
+def test_the_arrays_on_devices_are_written_in_one_transaction(server, bucket):
+    """So that a failure ends all their writes. Without one, shapes go first and values later."""
+    requests = []
+    server.on_request = lambda *request: requests.append(request)
+    with Checkpointer(workdir=bucket) as ckpt:
+        ckpt.save(state_at(1, host_arrays=0, device_arrays=20), step=1)
+    commits = [method for method, name in requests if name.endswith("process_0/manifest.ocdbt")]
+    assert commits.count("POST") == 1
+
+
+@pytest.mark.parametrize(
+    ("host_arrays", "allowed"), [(0, 0), (0, 1), (20, 0), (20, 1), (20, 2), (20, 3)]
+)
 def test_nothing_is_still_being_written_when_a_save_has_failed(
-    server, bucket, objects, allowed, monkeypatch
+    server, bucket, objects, host_arrays, allowed, monkeypatch
 ):
-    """One upload fails among many. None may come once the cleaning up has begun."""
+    """One upload fails among many. None may come once the cleaning up has begun.
+
+    How TensorStore batches writes depends on timing. Only two uploads are certain, and four with
+    arrays on the host: a data file and a manifest for their shapes, and again for their values.
+    """
     uploads, late, cleaning = iter(range(10**6)), [], threading.Event()
 
     def abandon(*args, abandon=Store.abandon):
@@ -109,7 +126,7 @@ def test_nothing_is_still_being_written_when_a_save_has_failed(
     monkeypatch.setattr(Store, "abandon", abandon)
     server.on_request, ckpt = on_request, Checkpointer(workdir=bucket)
     with pytest.raises(CheckpointError, match=r"Could not save .*ckpt_1: .*Forbidden"), ckpt:
-        ckpt.save(state_at(1, host_arrays=40), step=1)
+        ckpt.save(state_at(1, host_arrays, device_arrays=20), step=1)
     saved(bucket, 2)
     assert cleaning.is_set()
     assert (late, folders(objects)) == ([], ["ckpt_2"])
