@@ -10,7 +10,7 @@ from etils import epath
 
 from kauldron_lite import konfig, kontext
 from kauldron_lite._errors import UserError, located
-from kauldron_lite._paths import as_path, is_remote
+from kauldron_lite._paths import as_workdir, is_remote
 from kauldron_lite.checkpoints import PartialKauldronLoader
 from kauldron_lite.data import Pipeline
 from kauldron_lite.evals import check_evaluators, need_optimizer, scalars_of
@@ -80,7 +80,7 @@ def _loader(source: epath.Path, *parts: str, step: int = -1) -> PartialKauldronL
 def _source(aux: Any) -> epath.Path:
     if not (source := kontext.get_by_path(aux, "workdir", default=None)):
         raise UserError("Set aux.workdir to the workdir of the run to evaluate.")
-    return as_path(source)
+    return as_workdir(source)
 
 
 def source_of(trainer: Experiment) -> epath.Path:

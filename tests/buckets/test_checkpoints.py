@@ -1,3 +1,5 @@
+import pathlib
+import socket
 import subprocess
 import sys
 import threading
@@ -6,9 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from kauldron_lite.checkpoints import Checkpointer, CheckpointError, MissingCheckpointError
+from kauldron_lite.checkpoints import (
+    Checkpointer,
+    CheckpointError,
+    MissingCheckpointError,
+    PartialKauldronLoader,
+)
 from kauldron_lite.checkpoints._store import Store
 from tests import toys
+from tests.checkpoints import test_loaders, test_processes
 
 EXIT_AT_ONCE = """
 import concurrent.futures, sys, threading, time
@@ -28,6 +36,26 @@ pool = concurrent.futures.ThreadPoolExecutor(1)
 pool.submit(int).result()
 %s
 threading.Thread(target=tell_when_the_pools_are_closed, args=[pool]).start()
+"""
+
+SAVE_A_HALF = """
+import sys
+import jax, numpy as np
+
+workdir, address, index = sys.argv[1:]
+jax.config.update("jax_num_cpu_devices", 2)
+jax.distributed.initialize(
+    address, 2, int(index), coordinator_bind_address=address, cluster_detection_method="deactivate"
+)
+from kauldron_lite.checkpoints import Checkpointer
+
+sharding = jax.NamedSharding(jax.sharding.Mesh(np.array(jax.devices()), ("x",)), jax.P("x"))
+whole = np.arange(4000, dtype=np.float32)
+state = [jax.make_array_from_callback(whole.shape, sharding, whole.__getitem__)]
+with Checkpointer(workdir=workdir) as ckpt:
+    ckpt.save(state, step=1)
+for shard in ckpt.resume(state)[0][0].addressable_shards:
+    np.testing.assert_array_equal(shard.data, whole[shard.index])
 """
 
 
@@ -83,6 +111,30 @@ def test_a_manifest_that_cannot_be_seen_is_not_an_unfinished_save(server, bucket
     with pytest.raises(OSError, match=r"ckpt_1/manifest\.json"):
         ckpt.resume(state_at(0))
     assert objects == before
+
+
+def test_two_processes_each_upload_their_shards(bucket, objects):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    processes = [test_processes.start(SAVE_A_HALF, bucket, address, index) for index in (0, 1)]
+    for _, errors, status in test_processes.finish(*processes):
+        assert status == 0, errors
+    assert any("ocdbt.process_1/d/" in name for name in objects)
+    restored = Checkpointer(workdir=bucket).restore([np.zeros(4000, np.float32)])
+    toys.assert_same_bits(restored, [np.arange(4000, dtype=np.float32)])
+
+
+def test_weights_are_loaded_from_kauldrons_run_and_from_ours(bucket, objects):
+    def load(run):
+        loader = PartialKauldronLoader(workdir=run, new_to_old=test_loaders.EVERYTHING)
+        return test_loaders.initialise(loader, test_loaders.new_state())
+
+    for file in filter(pathlib.Path.is_file, (run := test_loaders.KAULDRON_RUN).rglob("*")):
+        objects[f"theirs/{file.relative_to(run).as_posix()}"] = file.read_bytes(), 1
+    with Checkpointer(workdir=f"{bucket}/ours") as ckpt:
+        ckpt.save(load(f"{bucket}/theirs"), step=2)
+    assert test_loaders.values_of(load(f"{bucket}/ours")) == test_loaders.VALUES
 
 
 def test_a_name_that_a_url_would_escape(bucket, objects):

@@ -93,6 +93,8 @@ def test_other_stores_are_refused_before_training(scheme, capsys):
         toys.trainer(workdir=workdir).train()
     with pytest.raises(UserError, match=refusal):
         kd.ckpts.Checkpointer(workdir=workdir).save({}, step=1)
+    with pytest.raises(UserError, match=refusal):
+        kd.train.Trainer.eval_only(aux={"workdir": workdir}, evals={}).train()
     flags = [f"--cfg={kill_and_resume.CONFIG}", f"--cfg.workdir={workdir}", "--dry_run"]
     assert cli.main(["launch", *flags]) != 0
     assert refusal in capsys.readouterr().err
