@@ -57,8 +57,9 @@ class Gpt2(nn.Module):
         if (length := max(tokens.shape[1], cache_size)) > self.max_length:
             raise UserError(f"{length} tokens are more than Gpt2.max_length, {self.max_length}.")
         init = nn.initializers.normal(_STD)
-        words = nn.Embed(self.vocab_size, self.hidden_size, embedding_init=init, name="wte")
-        places = nn.Embed(self.max_length, self.hidden_size, embedding_init=init, name="wpe")
+        embed = functools.partial(nn.Embed, features=self.hidden_size, embedding_init=init)
+        words = embed(self.vocab_size, promote_dtype=_keep_gradients_apart, name="wte")
+        places = embed(self.max_length, name="wpe")
         x = words(tokens) + places(start + jnp.arange(tokens.shape[1]))
         x = _drop(x, self.dropout)
         # The residual stream keeps the type of the weights. Each branch is in `dtype` throughout.
@@ -148,6 +149,13 @@ def _norm(dtype: Any, name: str) -> nn.Module:
 
 def _drop(x: jax.Array, rate: float) -> jax.Array:
     return Dropout(rate)(x) if rate else x
+
+
+def _keep_gradients_apart(*arrays: Any, **options: Any) -> list[Any]:
+    """Else XLA scatters the lookup's gradient onto the head's, which FSDP must gather for it."""
+    promoted = nn.dtypes.promote_dtype(*arrays, **options)
+    is_lookup, is_spread = len(arrays) == 1, jax.sharding.get_abstract_mesh().size > 1
+    return jax.lax.optimization_barrier(promoted) if is_lookup and is_spread else promoted
 
 
 def _compute_dtype() -> Any:

@@ -1,6 +1,6 @@
 """Gpt2 chooses its attention for the device that it is traced for.
 
-tests/inspect/test_compiled.py compiles it for real GPUs.
+tests/inspect/test_targets.py compiles it for GPUs.
 """
 
 import types
