@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kauldron_lite._errors import require_count
+from kauldron_lite.cli._check import add_check_flags, check
 from kauldron_lite.cli._compare import add_compare_flags, compare
 from kauldron_lite.cli._config_flags import add_config_flags, load_trainer, names, resolve_trainer
 from kauldron_lite.cli._export import add_export_flags, export
@@ -21,7 +22,7 @@ def add_commands(commands: Any) -> None:
         return parser
 
     add_config_flags(add("train", _train))
-    add_config_flags(add("check", _check))
+    add_check_flags(add("check", check))
     add_compare_flags(add("compare", compare))
     add_export_flags(add("export", export))
 
@@ -66,11 +67,6 @@ def add_commands(commands: Any) -> None:
 def _train(args: argparse.Namespace) -> None:
     """Train, or carry on from the workdir's latest checkpoint."""
     load_trainer(args).train()
-
-
-def _check(args: argparse.Namespace) -> None:
-    """Trace training and evaluation by shape, and print the parameters. Writes nothing."""
-    print(load_trainer(args).check())
 
 
 def _evaluate(args: argparse.Namespace) -> None:

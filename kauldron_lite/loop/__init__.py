@@ -8,6 +8,7 @@ from kauldron_lite.loop._job import last_step_of as last_step_of
 from kauldron_lite.loop._job import require_enough_data as require_enough_data
 from kauldron_lite.loop._launch import Launcher as Launcher
 from kauldron_lite.loop._snapshot import Progress as Progress
+from kauldron_lite.loop._source import usual_batches as usual_batches
 from kauldron_lite.loop._workdir import DESCRIPTION_MARK as DESCRIPTION_MARK
 from kauldron_lite.loop._workdir import Workdir as Workdir
 from kauldron_lite.loop._workdir import runs_here as runs_here

@@ -18,7 +18,7 @@ from kauldron_lite._types import Batch
 from kauldron_lite.data import Cursor, Prefetcher, Stream
 from kauldron_lite.sharding import ShardingStrategy, all_reduce_max
 from kauldron_lite.state import TrainState
-from kauldron_lite.step import MAX_CHUNK, Batches, Stack, size_of, stack_batches
+from kauldron_lite.step import MAX_CHUNK, Batches, Stack, size_of, specs_of, stack_batches
 
 _BLOCK_BYTES = 16 * 2**20
 _SHORT_STACK_BYTES = 2**18  # Padding to this is all that a rare shape can waste in a block.
@@ -190,13 +190,31 @@ class DataSource:
         return size_of(self.stream.batch_spec)
 
 
+def usual_batches(stream: Stream, sharding: ShardingStrategy, memory: int | None) -> Batches:
+    """The specs of a block of whole batches. `memory` is that of a device that is not here."""
+    batch, examples, room = stream.batch_spec, None, _BLOCK_BYTES
+    layouts, size = sharding.batch_shardings(batch), size_of(batch) // jax.process_count()
+    if stream.examples is not None and _fits(stream.examples, sharding, memory):
+        batch, layouts = jax.ShapeDtypeStruct((stream.batch_size,), np.int32), sharding.replicated
+        examples = jax.tree.map(lambda x: x.update(sharding=layouts), specs_of(stream.examples))
+        size = size_of(batch)
+    elif stream.lookahead is not None:
+        room = _SHORT_STACK_BYTES
+
+    def stacked(spec: Any, layout: Any) -> jax.ShapeDtypeStruct:
+        layout = layout.update(spec=(None, *layout.spec)) if layout.spec else layout
+        return spec.update(shape=(_stack_length(size, room), *spec.shape), sharding=layout)
+
+    return Batches(jax.tree.map(stacked, batch, layouts), examples)
+
+
 def _stack_length(batch_bytes: int, room: int = _SHORT_STACK_BYTES) -> int:
     return min(max(room // max(batch_bytes, 1), 1), MAX_CHUNK)
 
 
-def _fits(examples: Batch, sharding: ShardingStrategy) -> bool:
+def _fits(examples: Batch, sharding: ShardingStrategy, limit: int | None = None) -> bool:
     devices: set[Any] = sharding.replicated.addressable_devices
-    limit = (next(iter(devices)).memory_stats() or {}).get("bytes_limit")
+    limit = limit or (next(iter(devices)).memory_stats() or {}).get("bytes_limit")
     room = limit * _RESIDENT_SHARE if limit else _RESIDENT_BYTES_ON_CPU / len(devices)
     return size_of(examples) <= room
 

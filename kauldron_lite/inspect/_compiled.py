@@ -1,0 +1,130 @@
+"""Compiles a trainer's step from shapes alone, and measures what it needs."""
+
+import dataclasses
+import math
+import re
+from typing import Any
+
+import jax
+import psutil
+
+from kauldron_lite._errors import UserError
+from kauldron_lite.data import Stream
+from kauldron_lite.inspect._collectives import Collective, find_collectives
+from kauldron_lite.inspect._flops import Flops, count_flops
+from kauldron_lite.loop import usual_batches
+from kauldron_lite.step import Batches, ChunkProgram, equations, specs_of
+from kauldron_lite.train import Trainer
+
+# With no GPU to try them on, XLA guesses the tiles of its own products, and fails for some shapes.
+_FOR_AN_ABSENT_GPU: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
+
+
+@dataclasses.dataclass(frozen=True)
+class CompiledStep:
+    """The loop's program. Sizes are bytes on each device.
+
+    Attributes:
+        memory: What it holds while it runs, by purpose.
+        capacity: What it may use.
+        hlo: The optimised program, or None if the compiler refused it for its size.
+        refusal: The compiler's words, if so.
+    """
+
+    memory: dict[str, int]
+    capacity: int
+    flops: Flops
+    hlo: str | None
+    refusal: str | None = None
+
+    @property
+    def total(self) -> int:
+        """All of `memory`."""
+        return sum(self.memory.values())
+
+    @property
+    def fits(self) -> bool:
+        """Whether a device has room for it."""
+        return self.refusal is None and self.total <= self.capacity
+
+    @property
+    def collectives(self) -> list[Collective]:
+        """The communication between devices."""
+        return list(find_collectives(self.hlo or ""))
+
+
+def compile_step(trainer: Trainer, capacity: int | None = None) -> CompiledStep:
+    """Compiles for the devices of `trainer.sharding`. If they are not here, give their bytes."""
+    state, stream = trainer.state_specs, Stream(trainer.train_ds, trainer.batch_spec)
+    batches = usual_batches(stream, trainer.sharding, capacity)
+    options = None
+    if capacity is None:
+        capacity = _capacity_here(trainer)
+    elif trainer.sharding.platform == "gpu":
+        _require_no_cudnn_attention(trainer)
+        options = _FOR_AN_ABSENT_GPU
+    memory = {
+        "Weights": _bytes_on_a_device((state.params, state.collections)),
+        "Optimizer state": _bytes_on_a_device(state.opt_state),
+        "Data": _bytes_on_a_device(batches),
+    }
+    lowered = _lower(trainer, batches)
+    flops = count_flops(trainer.trainstep.step, specs_of(state), trainer.batch_spec)
+    try:
+        compiled = lowered.compile(options)
+    except jax.errors.JaxRuntimeError as error:
+        if not re.match(r"RESOURCE_EXHAUSTED.*\bhbm\b", str(error), re.IGNORECASE):
+            raise
+        return _refused(memory, capacity, flops, str(error).splitlines()[0])
+    if (stats := compiled.memory_analysis()) is None:
+        raise UserError(f"The compiler for {trainer.sharding.platform} does not report on memory.")
+    padding = max(stats.argument_size_in_bytes - sum(memory.values()), 0)
+    results = stats.output_size_in_bytes - stats.alias_size_in_bytes
+    memory["Temporaries"] = stats.temp_size_in_bytes
+    memory["Code, results and padding"] = stats.generated_code_size_in_bytes + results + padding
+    return CompiledStep(memory, capacity, flops, compiled.as_text())
+
+
+def _lower(trainer: Trainer, batches: Batches) -> jax.stages.Lowered:
+    program = ChunkProgram.plan(
+        trainer.trainstep,
+        trainer.state_specs,
+        trainer.batch_spec,
+        errors=trainer.checkify_error_categories,
+        deterministic=trainer.setup.deterministic,
+    )
+    return program.lower(trainer.state_specs, batches)
+
+
+def _capacity_here(trainer: Trainer) -> int:
+    devices: set[Any] = trainer.sharding.replicated.addressable_devices
+    limit = (next(iter(devices)).memory_stats() or {}).get("bytes_limit")
+    return limit or psutil.virtual_memory().total // len(devices)  # CPU devices share it.
+
+
+def _require_no_cudnn_attention(trainer: Trainer) -> None:
+    traced = equations(trainer.trainstep, trainer.state_specs, trainer.batch_spec)
+    if any(x.primitive.name.startswith("dot_product_attention") for x in traced):
+        way = "--cfg.model.fused_attention=False"
+        if not hasattr(trainer.model, "fused_attention"):
+            way = 'fused_attention=False in a Gpt2, or else implementation="xla"'
+        raise UserError(
+            "The model uses cuDNN's attention, which compiles only on the GPU itself. The plain "
+            f"one needs more memory, so it gives an upper bound: {way}"
+        )
+
+
+def _refused(memory: dict[str, int], capacity: int, flops: Flops, words: str) -> CompiledStep:
+    """A TPU's compiler refuses a program that is too large, naming its size and the limit."""
+    found = re.findall(r"([\d.]*\d)([KMGT])\b", words)
+    sizes = [int(float(number) * 1024 ** ("KMGT".index(unit) + 1)) for number, unit in found]
+    if len(sizes) >= 2:
+        needed, capacity = sizes[:2]
+        known = 0 if "temporaries" in words else sum(memory.values())
+        memory = memory | {"Temporaries": max(needed - known, 0)}
+    return CompiledStep(memory, capacity, flops, None, words)
+
+
+def _bytes_on_a_device(specs: Any) -> int:
+    leaves = jax.tree.leaves(specs)
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
