@@ -5,7 +5,10 @@ BIN := $(VENV)/bin
 GPU := $(if $(filter cpu,$(JAX_PLATFORMS)),,$(shell nvidia-smi -L 2>/dev/null | grep '^GPU'))
 CUDA := $(if $(GPU),$(VENV)/.cuda)
 
-.PHONY: demo test lint bench
+CUDA_VENV ?= .venv-cuda
+COMPILE := JAX_PLATFORMS=cpu $(CUDA_VENV)/bin/kauldron-lite check
+
+.PHONY: demo test lint bench gpu-compile
 .NOTPARALLEL:
 
 demo: $(VENV)/.demo $(CUDA)
@@ -23,6 +26,12 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.dev $(CUDA)
 	$(BIN)/python -m benchmarks
 
+# Needs no GPU. It has an environment of its own, to keep CUDA's plugin out of the other one.
+gpu-compile: $(CUDA_VENV)/.compile
+	$(COMPILE) --cfg=configs/digits.py --compile=t4
+	$(COMPILE) --cfg=benchmarks/gpt2_config.py --cfg.model.fused_attention=False --compile=h100:4
+	JAX_PLATFORMS=cpu $(CUDA_VENV)/bin/pytest -q tests/inspect/test_targets.py -k 'h100 or t4'
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
@@ -36,4 +45,9 @@ $(VENV)/.dev: pyproject.toml | $(BIN)/python
 
 $(VENV)/.cuda: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[cuda]'
+	touch $@
+
+$(CUDA_VENV)/.compile: pyproject.toml
+	$(PYTHON) -m venv $(CUDA_VENV)
+	$(CUDA_VENV)/bin/python -m pip install --quiet --editable '.[cuda,export]' hypothesis pytest
 	touch $@
