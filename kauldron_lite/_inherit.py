@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import operator
 from collections.abc import Mapping
 from typing import Any, NoReturn, Self, TypeVar
@@ -136,5 +137,8 @@ def _copy_with(component: Any, **changes: Any) -> Any:
         return dataclasses.replace(component, **changes)
     # A plain subclass with its own `__init__` cannot be rebuilt from its fields.
     clone = copy.copy(component)
+    for name in vars(component):
+        if isinstance(getattr(type(clone), name, None), functools.cached_property):
+            del vars(clone)[name]
     vars(clone).update(changes)
     return clone

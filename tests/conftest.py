@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import hypothesis
+import jax
 import pytest
 
 # The same examples in every run, however slow the machine is.
@@ -20,6 +21,21 @@ hypothesis.settings.load_profile("seeded")
 def pytest_make_parametrize_id(val, argname):
     """Keeps bytes out of ids. An archive's hold the time, and xdist's workers must agree on ids."""
     return argname if isinstance(val, bytes) else None
+
+
+@pytest.fixture
+def compiled():
+    """The names of the programs that XLA compiles in a test, which starts with none at hand."""
+    names = []
+
+    def listen(event, _seconds, **details):
+        if event.endswith("backend_compile_duration"):
+            names.append(details["fun_name"])
+
+    jax.clear_caches()
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(listen)
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -43,14 +43,25 @@ class _MultiOptimizer:
     def init(self, params: Any) -> dict[str, Any]:
         return {name: part.init(params) for name, part in self.loss_to_optimizer.items()}
 
-    def update(self, *_: Any, **__: Any) -> NoReturn:
-        raise UserError("multi_optimizer needs trainstep=kd.contrib.train.MultiTrainStep().")
+    def update(
+        self,
+        grads: Any,
+        opt_state: Any,
+        params: Any = None,
+        *,
+        part: str | None = None,
+        **extra: Any,
+    ) -> tuple[Any, Any]:
+        """The updates and the next state of the optimizer named `part`."""
+        if part is None:
+            raise UserError("multi_optimizer needs trainstep=kd.contrib.train.MultiTrainStep().")
+        optimizer = optax.with_extra_args_support(self.loss_to_optimizer[part])
+        with located(f"optimizer.{part}"):
+            return optimizer.update(grads, opt_state[part], params, **extra)
 
     def update_part(self, name: str, grads: Any, state: TrainState, loss: Any) -> tuple[Any, Any]:
-        """One optimizer's updates and next state."""
-        part = optax.with_extra_args_support(self.loss_to_optimizer[name])
-        with located(f"optimizer.{name}"):
-            return part.update(grads, state.opt_state[name], state.params, value=loss)
+        """`update` for a `TrainState`."""
+        return self.update(grads, state.opt_state, state.params, value=loss, part=name)
 
     def claims(self, state: TrainState) -> dict[str, Any]:
         """For each optimizer, a tree that is True at the weights whose gradient it reads."""

@@ -37,6 +37,8 @@ from kauldron_lite.state import (
 from kauldron_lite.step import (
     Auxiliaries,
     Precision,
+    Program,
+    determinism_options,
     forward,
     inputs_read,
     specs_of,
@@ -144,8 +146,16 @@ class Evaluator(EvaluatorBase):
             return self._step(*inputs)
 
     @functools.cached_property
-    def _program(self) -> Any:
-        return jax.jit(self._checked_step, out_shardings=self.sharding.replicated)
+    def _program(self) -> Program:
+        return Program(self._checked_step, self.sharding, **self._jit_options)
+
+    @property
+    def _jit_options(self) -> dict[str, Any]:
+        deterministic = is_filled(self.base_cfg) and self.base_cfg.setup.deterministic
+        return {
+            "out_shardings": self.sharding.replicated,
+            "compiler_options": determinism_options(deterministic),
+        }
 
     @functools.cached_property
     def _look_up(self) -> Any:
@@ -159,7 +169,7 @@ class Evaluator(EvaluatorBase):
                     context = self._context(*inputs)
             return {key: kontext.get_by_path(context, key, default=None) for key in keys}
 
-        return jax.jit(run, static_argnums=1, out_shardings=self.sharding.replicated)
+        return jax.jit(run, static_argnums=1, **self._jit_options)
 
     @functools.cached_property
     def _observers(self) -> list[Observer]:
@@ -186,7 +196,7 @@ class Evaluator(EvaluatorBase):
 
     @functools.cached_property
     def _fused(self) -> FusedSteps:
-        return FusedSteps(self._program, self.sharding)
+        return FusedSteps(self._program, self.sharding, self._jit_options)
 
     def _overrides(self, *names: str) -> bool:
         return any(getattr(type(self), name) is not getattr(Evaluator, name) for name in names)

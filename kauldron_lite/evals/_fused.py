@@ -14,6 +14,7 @@ from kauldron_lite.sharding import ShardingStrategy
 from kauldron_lite.state import AuxiliariesState, TrainState
 from kauldron_lite.step import (
     Batches,
+    Program,
     Stack,
     is_slow_in_loop,
     layout_of,
@@ -41,9 +42,9 @@ class FusedSteps:
     Only batches like the first are looped over, so that odd ones compile one plain program each.
     """
 
-    def __init__(self, step: Any, sharding: ShardingStrategy) -> None:
+    def __init__(self, step: Program, sharding: ShardingStrategy, options: dict[str, Any]) -> None:
         self._step, self._sharding = step, sharding
-        self._loop = jax.jit(functools.partial(_loop, step), out_shardings=sharding.replicated)
+        self._loop = Program(functools.partial(_loop, step.plain), sharding, **options)
         self._looped: tuple[Any, int] | None = None  # A layout, and how many go in a dispatch.
 
     def dispatches(self, state: TrainState, batches: Iterable[Any]) -> Iterator[Iterable[Result]]:
@@ -69,7 +70,7 @@ class FusedSteps:
     def _length(self, state: TrainState, batch: Batch) -> int:
         if not (size := size_of(batch)):
             return 1
-        traced = self._step.trace(np.int32(0), state, self._sharding.put_batch(batch))
+        traced = self._step.plain.trace(np.int32(0), state, self._sharding.put_batch(batch))
         if is_slow_in_loop(operations(traced.jaxpr), self._sharding.platform):
             return 1
         return min(_MAX_BYTES // (size + size_of(traced.out_info)), _MAX_BATCHES)

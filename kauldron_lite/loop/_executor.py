@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -93,7 +93,7 @@ class Executor:
     def __init__(self, program: ChunkProgram, max_length: int | str, clock: Clock) -> None:
         self._program, self._clock = program, clock
         self._in_flight: collections.deque[_Queued] = collections.deque()
-        self._compiled: set[tuple[Any, ...]] = set()
+        self._compiled: set[Hashable] = set()
         most = MAX_CHUNK if program.fused else 1
         self._max_length = most if isinstance(max_length, str) else min(max_length, most)
         self._length, self._busy_since, self._stop = 1, 0.0, 0
@@ -162,10 +162,10 @@ class Executor:
         chunk = _Queued(block, [], [])
         for x in block.between(self.queued, min(measured, self.queued + self._length)):
             args = ChunkArgs(x.first, x.start, x.stop, x.stop == measured, bool(plan.retry))
-            is_new = (shapes := x.batches.shapes) not in self._compiled
+            is_new = (layout := x.batches.layout) not in self._compiled
             with self._clock.on("compilation") if is_new else contextlib.nullcontext():
                 self.state, result = self._program(self.state, x.batches, args, plan.bounds)
-            self._compiled.add(shapes)
+            self._compiled.add(layout)
             chunk.args.append(args)
             chunk.results.append(result)
             self.queued = x.stop

@@ -223,7 +223,7 @@ def _require_hosts_alike(block: Block | None, step: int) -> None:
     if jax.process_count() == 1:
         return
     segments = block.segments if block else []
-    shapes = [(x.stop, x.batches.shapes) for x in segments]
+    shapes = [(x.stop, [y.shape for y in jax.tree.leaves(x.batches)]) for x in segments]
     mark = zlib.crc32(repr((shapes, block and block.ends_data)).encode())
     if all_reduce_max([mark, -mark]) != [mark, -mark]:
         raise UserError(

@@ -11,6 +11,7 @@ from kauldron_lite.step._chunk import ChunkArgs as ChunkArgs
 from kauldron_lite.step._chunk import ChunkProgram as ChunkProgram
 from kauldron_lite.step._chunk import ChunkResult as ChunkResult
 from kauldron_lite.step._chunk import equations as equations
+from kauldron_lite.step._compiler import determinism_options as determinism_options
 from kauldron_lite.step._compiler import is_slow_in_loop as is_slow_in_loop
 from kauldron_lite.step._compiler import operations as operations
 from kauldron_lite.step._forward import Auxiliaries, forward, forward_with_loss
@@ -21,6 +22,7 @@ from kauldron_lite.step._non_finite import NonFiniteError
 from kauldron_lite.step._non_finite import non_finite_keys as non_finite_keys
 from kauldron_lite.step._precision import Precision
 from kauldron_lite.step._probe import Probe as Probe
+from kauldron_lite.step._program import Program as Program
 from kauldron_lite.step._recompute import forward_context as forward_context
 from kauldron_lite.step._recompute import full_context as full_context
 from kauldron_lite.step._recompute import recompute_context as recompute_context

@@ -24,9 +24,10 @@ class Batches(NamedTuple):
     examples: Batch | None = None
 
     @property
-    def shapes(self) -> tuple[tuple[int, ...], ...]:
-        """Those of the stacked arrays."""
-        return tuple(leaf.shape for leaf in jax.tree.leaves(self.stacked))
+    def layout(self) -> Hashable:
+        """Equal for batches that one compiled program can take."""
+        leaves, structure = jax.tree.flatten(self)
+        return structure, *[(leaf.shape, leaf.dtype) for leaf in leaves]
 
     def at(self, position: Any) -> Batch:
         """One batch, inside a program."""

@@ -2,6 +2,7 @@
 
 One compiled body makes every update of a run. How many to make, which to measure and when to
 stop early are all arguments, so that neither a chunk's length nor who is watching changes a bit.
+So are the seed and the numbers of the optimizer, the schedules and the loss weights.
 
 An update is accepted only after its loss and gradients have been seen. If they are not finite or
 exceed the bounds, the chunk halts and hands back the state before that update. The host can then
@@ -9,7 +10,8 @@ examine that very step, with no copy of the state kept for the purpose.
 """
 
 import dataclasses
-from collections.abc import Iterator
+import functools
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -23,6 +25,8 @@ from kauldron_lite.state import AuxiliariesState, TrainState
 from kauldron_lite.step._batches import Batches
 from kauldron_lite.step._compiler import is_slow_in_loop, loop_options, operations
 from kauldron_lite.step._gauges import gauges
+from kauldron_lite.step._numbers import NUMBERS
+from kauldron_lite.step._program import Program
 from kauldron_lite.step._train_step import TrainStep, select, skipped
 from kauldron_lite.step._trees import specs_of
 
@@ -107,41 +111,63 @@ class ChunkProgram:
 
         A chunk that finds the state short of its start, after a halt, does nothing.
         """
-        return self._jitted(*self._arguments(state, batches, args, bounds))
+        if (layout := batches.layout) not in self._ready:
+            program = self._specialise(state, batches)
+            packed, everywhere = (
+                self.trainstep._numbers.packed(),
+                self.trainstep.sharding.replicated,
+            )
+            numbers = jax.make_array_from_callback(packed.shape, everywhere, packed.__getitem__)
+            self._ready[layout] = program, numbers
+        program, numbers = self._ready[layout]
+        return program(state, batches, numbers, *_arrays(args, bounds))
 
     def lower(self, state: TrainState, batches: Batches) -> jax.stages.Lowered:
         """The program, ready to compile. Calls find the result in JAX's cache."""
-        args = ChunkArgs(0, 0, 0, measure=False, force=False)
-        return self._jitted.lower(*self._arguments(state, batches, args, HaltBounds()))
+        return self._specialise(state, batches).lower(state, batches, *self._placeholders)
+
+    def _specialise(self, state: TrainState, batches: Batches) -> Any:
+        step, key = self.trainstep, (self.errors, self.fused, repr(self.options))
+        if key not in step._programs:
+            run = functools.partial(_run, step, self.errors, self.fused)
+            step._programs[key] = Program(
+                run, step.sharding, donate_argnums=0, compiler_options=self.options
+            )
+        return step._programs[key].specialise(state, batches, *self._placeholders)
 
     @property
-    def _jitted(self) -> Any:
-        return self.trainstep._program(
-            _run, static_argnums=(0, 1), donate_argnums=2, compiler_options=self.options
-        )
+    def _placeholders(self) -> tuple[Any, ...]:
+        numbers = NUMBERS.update(sharding=self.trainstep.sharding.replicated)
+        return numbers, *_arrays(ChunkArgs(0, 0, 0, measure=False, force=False), HaltBounds())
 
-    def _arguments(
-        self, state: TrainState, batches: Batches, args: ChunkArgs, bounds: HaltBounds
-    ) -> Any:
-        numbers = np.array(args, np.int32), np.array(bounds, np.float32)
-        return self.errors, self.fused, state, batches, *numbers
+    @functools.cached_property
+    def _ready(self) -> dict[Hashable, tuple[Any, jax.Array]]:
+        return {}
 
 
 def equations(step: TrainStep, state: TrainState, batch: Batch) -> Iterator[Any]:
     """Every primitive operation of one update, nested ones included."""
     flag = jax.ShapeDtypeStruct((), bool)
-    return operations(step._program(_attempt).trace(specs_of(state), batch, flag).jaxpr)
+    return operations(step._program(_attempt).trace(specs_of(state), batch, NUMBERS, flag).jaxpr)
 
 
-def _attempt(step: TrainStep, state: TrainState, batch: Batch, measure: jax.Array) -> Any:
+def _arrays(args: ChunkArgs, bounds: HaltBounds) -> tuple[np.ndarray, np.ndarray]:
+    return np.array(args, np.int32), np.array(bounds, np.float32)
+
+
+def _attempt(
+    step: TrainStep, state: TrainState, batch: Batch, numbers: jax.Array, measure: jax.Array
+) -> Any:
     """Works out one update. Returns the state if it is applied, if it is skipped, and a result."""
-    update = step._propose(state, batch)
+    with step._with_numbers(numbers) as lifted:
+        update = lifted._propose(state, batch)
     context = update.context
 
     def metrics() -> StepMetrics:
         filled = step.aux.update_context(context.replace(summary_states={}))
         aux = filled.get_aux_state(return_losses=True, return_metrics=True)
-        return StepMetrics(aux, *gauges(step.schedules, state, update.state))
+        read_gauges = step._numbers.lift(gauges, "schedules", numbers)
+        return StepMetrics(aux, *read_gauges(step.schedules, state, update.state))
 
     metrics = jax.jit(metrics)  # Traced once, for its shapes and for the branch.
     blank = _zeros(jax.eval_shape(metrics))
@@ -167,9 +193,10 @@ def _run(
     state: TrainState,
     batches: Batches,
     numbers: jax.Array,
+    span: jax.Array,
     limits: jax.Array,
 ) -> tuple[TrainState, ChunkResult]:
-    args, bounds = ChunkArgs(*numbers), HaltBounds(*limits)
+    args, bounds = ChunkArgs(*span), HaltBounds(*limits)
     batch_spec = specs_of(jax.eval_shape(batches.at, 0))
     is_live = state.step == args.start
 
@@ -178,6 +205,7 @@ def _run(
         inputs = (
             state,
             batches.at(state.step - args.first),
+            numbers,
             (args.measure > 0) & (state.step + 1 == args.stop),
         )
         error, (new, unchanged, result) = (

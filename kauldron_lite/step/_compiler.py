@@ -43,16 +43,20 @@ def loop_options(platform: str, largest_array: int, *, deterministic: bool) -> d
     options = list(wanted.items())
     if not _are_known(*options):
         options = [option for option in options if _are_known(option)]
+    return dict(options) | determinism_options(deterministic)
+
+
+def determinism_options(deterministic: bool) -> dict[str, Any]:
+    """What `Setup.deterministic` asks of a program."""
     if deterministic and not _are_known(_DETERMINISTIC):
         raise UserError(f"Setup.deterministic needs {_DETERMINISTIC[0]}, which this XLA lacks.")
-    return dict(options + [_DETERMINISTIC] * deterministic)
+    return dict([_DETERMINISTIC] * deterministic)
 
 
-def one_off_options(platform: str) -> dict[str, Any]:
+def one_off_options(platform: str, *, deterministic: bool) -> dict[str, Any]:
     """For a program that runs once, and on the CPU would take longer to optimise than to run."""
-    is_nested = isinstance(jax.device_put(0), jax.core.Tracer)  # JAX then refuses options.
-    is_wanted = platform == "cpu" and not is_nested
-    return dict([_LIGHT_EFFORT]) if is_wanted and _are_known(_LIGHT_EFFORT) else {}
+    is_light = platform == "cpu" and _are_known(_LIGHT_EFFORT)
+    return dict([_LIGHT_EFFORT] * is_light) | determinism_options(deterministic)
 
 
 def operations(jaxpr: Any) -> Iterator[Any]:

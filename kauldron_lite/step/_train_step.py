@@ -1,9 +1,10 @@
 """The pure function from a state and a batch to the next state."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +30,9 @@ from kauldron_lite.step._adapter import ModelAdapter, adapter_for
 from kauldron_lite.step._compiler import one_off_options
 from kauldron_lite.step._forward import Auxiliaries, forward_with_loss
 from kauldron_lite.step._gauges import TokenCount
+from kauldron_lite.step._numbers import Numbers
 from kauldron_lite.step._precision import Precision
+from kauldron_lite.step._program import Program
 from kauldron_lite.step._trees import (
     inputs_read,
     require_same_specs,
@@ -69,6 +72,7 @@ class TrainStep(Inheriting):
     backward_hooks: Sequence[Callable[[Backward, Context], Any]] = inherit("_backward_hooks")
     checkify_error_categories: frozenset[Any] = inherit("checkify_error_categories")
     aux: Auxiliaries = dataclasses.field(default_factory=Auxiliaries)
+    _deterministic: bool = dataclasses.field(default=inherit("setup.deterministic"), repr=False)
 
     def init(
         self,
@@ -81,12 +85,13 @@ class TrainStep(Inheriting):
         """The state at step 0, created already sharded."""
         self._require_filled("model")
         spec = specs_of(without_text(elem_spec))
+        options = one_off_options(self.sharding.platform, deterministic=self._deterministic is True)
 
         def sharded(function: Callable[..., TrainState]) -> Callable[..., TrainState]:
-            return jax.jit(
-                lambda *args: self._lay_out(function(*args), spec, model_method),
-                compiler_options=one_off_options(self.sharding.platform),
-            )
+            def init(*args: TrainState) -> TrainState:
+                return self._lay_out(function(*args), spec, model_method)
+
+            return Program(init, self.sharding, compiler_options=options)
 
         state = sharded(lambda: self._init_model(spec, model_method=model_method))()
         if not skip_transforms:
@@ -261,6 +266,25 @@ class TrainStep(Inheriting):
         is_read, _, _ = inputs_read(self._optimize, grads, state, 0.0)
         return jax.tree.map(lambda grad, read: grad if read else None, grads, is_read)
 
+    @contextlib.contextmanager
+    def _with_numbers(self, packed: jax.Array) -> Iterator[Self]:
+        """This step, reading its seed, its loss weights and its optimizer's numbers in `packed`."""
+        with contextlib.ExitStack() as stack:
+
+            def lift(owner: Any, method: str, name: str = "") -> Any:
+                return stack.enter_context(self._numbers.lifting(owner, method, name, packed))
+
+            def lift_weights(tree: Any, tag: str) -> Any:
+                if isinstance(tree, Mapping):  # In their order, which is that of their sum.
+                    return {name: lift_weights(x, f"{tag}/{name}") for name, x in tree.items()}
+                return jax.tree.map(lambda loss: lift(loss, "get_weight", tag), tree)
+
+            yield self.replace(
+                optimizer=lift(self.optimizer, "update"),
+                rng_streams=lift(self.rng_streams, "train_rngs"),
+                aux=self.aux.replace(losses=lift_weights(self.aux.losses, "losses")),
+            )
+
     def _unchecked(self, function: Callable[..., Any], *args: Any) -> Any:
         """Calls `function` without the model's `checkify.check`s, which `jax.jit` would refuse."""
         if not self.checkify_error_categories:
@@ -285,6 +309,10 @@ class TrainStep(Inheriting):
     @property
     def _adapter(self) -> ModelAdapter:
         return adapter_for(self.model)
+
+    @functools.cached_property
+    def _numbers(self) -> Numbers:
+        return Numbers()
 
     @functools.cached_property
     def _programs(self) -> dict[Any, Any]:

@@ -18,8 +18,9 @@ class Setup:
     """How a run is carried out.
 
     Attributes:
-        deterministic: Compiles the train loop with only those GPU operations that give the same
-            bits each time, which may be slower. The CPU needs no such setting.
+        deterministic: Compiles the initialisation, the train loop and the evaluators with only
+            those GPU operations that give the same bits each time, which may be slower. The CPU
+            needs no such setting.
         tags: Labels for the run, kept in `status.json`. A string is split at its commas.
         tqdm_info: The progress bar.
         eval_only: Set by `Trainer.eval_only()`.

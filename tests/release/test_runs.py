@@ -10,10 +10,27 @@ from tests.release import runs
 RECORDED = json.loads(pathlib.Path(runs.__file__).with_suffix(".json").read_text(encoding="utf-8"))
 
 
+def assert_within_rounding(found, recorded, place="run"):
+    """The release had the optimizer's numbers as constants, which XLA rounds in another way."""
+    assert type(found) is type(recorded), place
+    if isinstance(found, dict):
+        assert list(found) == list(recorded), place
+        for key in found:
+            assert_within_rounding(found[key], recorded[key], f"{place}.{key}")
+    elif isinstance(found, list):
+        for i, pair in enumerate(zip(found, recorded, strict=True)):
+            assert_within_rounding(*pair, f"{place}[{i}]")
+    elif isinstance(found, float):
+        assert found == pytest.approx(recorded, rel=2e-6, abs=2e-7, nan_ok=True), place
+    else:
+        assert found == recorded, place
+
+
 @pytest.mark.parametrize("name", runs.RUNS)
 def test_a_recorded_run(name, tmp_path):
-    assert json.dumps(runs.observe(runs.RUNS[name], tmp_path)) == json.dumps(RECORDED[name])
+    found = json.loads(json.dumps(runs.observe(runs.RUNS[name], tmp_path)))
+    assert_within_rounding(found, RECORDED[name])
 
 
 def test_the_recorded_run_of_two_processes(tmp_path):
-    assert json.dumps(runs.observe_two_processes(tmp_path)) == json.dumps(RECORDED["two_processes"])
+    assert_within_rounding(runs.observe_two_processes(tmp_path), RECORDED["two_processes"])

@@ -170,23 +170,13 @@ def test_no_workdir_writes_nothing(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-def test_each_program_is_compiled_once():
-    compiled = []
-
-    def listen(event, _seconds, **details):
-        if event.endswith("backend_compile_duration"):
-            compiled.append(details["fun_name"])
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        trainer = toys.trainer(num_train_steps=3000, log_metrics_every=7)
-        state, _ = trainer.replace(stop_after_steps=1).train()
-        trainer.replace(stop_after_steps=2).train(state=state)
-        assert sum("_run" in name for name in compiled) == 1
-        compiled.clear()
-        trainer.train(state=state)
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
+def test_each_program_is_compiled_once(compiled):
+    trainer = toys.trainer(num_train_steps=3000, log_metrics_every=7)
+    state, _ = trainer.replace(stop_after_steps=1).train()
+    trainer.replace(stop_after_steps=2).train(state=state)
+    assert compiled.count("jit(_run)") == 1
+    compiled.clear()
+    trainer.train(state=state)
     assert compiled == []
 
 

@@ -1,0 +1,129 @@
+"""Makes the numbers inside a function arguments of the program that calls it.
+
+A learning rate cannot be traced through a config, since Python compares it on the way. So the
+function is traced as it is, and replayed with each constant read from one array. Runs that differ
+only in those constants then have the same program.
+"""
+
+import contextlib
+import copy
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core, source_info_util
+
+NUMBERS = jax.ShapeDtypeStruct((1024,), np.uint32)  # Those that find no room stay constants.
+_LARGEST_TABLE = 64  # Such as the boundaries of a schedule.
+
+
+class Numbers:
+    """The constants that traces have met so far, each at a place that it keeps."""
+
+    def __init__(self) -> None:
+        self._words: list[int] = []
+        self._starts: dict[Hashable, int] = {}
+
+    def packed(self) -> np.ndarray:
+        """The argument. It is complete once the program has been traced."""
+        return np.pad(np.array(self._words, np.uint32), (0, NUMBERS.size - len(self._words)))
+
+    def lift(self, function: Callable[..., Any], name: str, packed: jax.Array) -> Any:
+        """`function`, with its constants read from the traced argument `packed`."""
+
+        def lifted(*args: Any, **kwargs: Any) -> Any:
+            traced, out = jax.make_jaxpr(lambda: function(*args, **kwargs), return_shape=True)()
+            results = _Replay(self, packed, {}).run(traced, (name,))
+            return jax.tree.unflatten(jax.tree.structure(out), results)
+
+        return lifted if isinstance(packed, jax.core.Tracer) else function
+
+    @contextlib.contextmanager
+    def lifting(self, owner: Any, method: str, name: str, packed: jax.Array) -> Iterator[Any]:
+        """A copy of `owner` with one method lifted. A copy that outlives the block is plain."""
+        lifted = self.lift(getattr(owner, method), name, packed)
+        if method in getattr(owner, "_fields", ()):  # Optax's transformations are named tuples.
+            yield owner._replace(**{method: lifted})
+        elif not hasattr(owner, "__dict__"):
+            yield owner
+        else:
+            vars(clone := copy.copy(owner))[method] = lifted
+            yield clone
+            del vars(clone)[method]
+
+    def start_of(self, key: Hashable, words: np.ndarray) -> int | None:
+        """Where these words are kept, or None if there is no room."""
+        if key not in self._starts and len(self._words) + words.size <= NUMBERS.size:
+            self._starts[key] = len(self._words)
+            self._words += words.tolist()
+        return self._starts.get(key)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Replay:
+    """Evaluates a jaxpr. Constants inside its loops stay in the program.
+
+    A number is known by its value and its line. All weights so share the one on a line of an
+    optimizer, while two that happen to be equal stay apart.
+    """
+
+    numbers: Numbers
+    packed: jax.Array
+    read: dict[Hashable, jax.Array]
+    by_line: bool = True  # Not within `jax.jit`, whose lines may be those of an earlier caller.
+
+    def run(self, traced: Any, place: tuple[Any, ...], *args: Any) -> list[Any]:
+        jaxpr = traced.jaxpr
+        values = dict(zip(jaxpr.invars, args, strict=True))
+        for var, constant in zip(jaxpr.constvars, traced.consts, strict=True):
+            values[var] = self._number(constant, var.aval, place)
+
+        def value_of(atom: Any, place: Hashable, *, lift: bool = True) -> Any:
+            if not isinstance(atom, core.Literal):
+                return values[atom]
+            return self._number(atom.val, atom.aval, place) if lift else atom.val
+
+        for eqn in jaxpr.eqns:
+            line = (*place, self.by_line and source_info_util.summarize(eqn.source_info))
+            inputs = [value_of(x, (*line, i), lift=_pays(eqn, i)) for i, x in enumerate(eqn.invars)]
+            with source_info_util.user_context(eqn.source_info.traceback), eqn.ctx.manager:
+                values.update(zip(eqn.outvars, self._apply(eqn, line, inputs), strict=True))
+        return [value_of(x, (*place, i)) for i, x in enumerate(jaxpr.outvars)]
+
+    def _apply(self, eqn: Any, place: tuple[Any, ...], inputs: Sequence[Any]) -> Sequence[Any]:
+        primitive, params = eqn.primitive, eqn.params
+        if primitive is core.primitives.jit_p:
+            return dataclasses.replace(self, by_line=False).run(params["jaxpr"], place, *inputs)
+        if primitive is core.primitives.cond_p and "branches_platforms" not in params:
+            branches = [  # What one of them reads does not exist outside it.
+                functools.partial(dataclasses.replace(self, read={}).run, branch, place)
+                for branch in params["branches"]
+            ]
+            return jax.lax.switch(inputs[0], branches, *inputs[1:])
+        results = primitive.bind(*inputs, **primitive.get_bind_params(params))
+        return results if primitive.multiple_results else [results]
+
+    def _number(self, constant: Any, aval: Any, place: Hashable) -> Any:
+        is_number = any(jax.dtypes.issubdtype(aval.dtype, x) for x in (np.floating, np.integer))
+        if isinstance(constant, jax.core.Tracer) or not is_number or aval.size > _LARGEST_TABLE:
+            return constant
+        value = np.asarray(constant, aval.dtype)
+        key = (place, value.dtype, value.shape, value.tobytes())
+        if key not in self.read:
+            wide = value if value.itemsize >= 4 else value.astype(np.float32)  # Which is exact.
+            words = wide.ravel().view(np.uint32)
+            if (start := self.numbers.start_of(key, words)) is None:
+                return constant
+            read = jax.lax.slice(self.packed, [start], [start + words.size])
+            self.read[key] = read.view(wide.dtype).reshape(value.shape).astype(value.dtype)
+        return self.read[key]
+
+
+def _pays(eqn: Any, operand: int) -> bool:
+    """XLA drops work on an array of zeros, and squares faster than it takes any power."""
+    if eqn.primitive is core.primitives.pow_p:
+        return operand == 0 or not eqn.outvars[0].aval.shape
+    return eqn.primitive is not core.primitives.broadcast_in_dim_p
