@@ -1,7 +1,8 @@
 """Runs what this machine allows, or the named parts, and prints one table: `make bench`.
 
 A peer is found in this Python, or in the one that KAULDRON_PYTHON, KERAS_PYTHON or TORCH_PYTHON
-names. Every ratio compares two arms of the same run.
+names. BASELINE names another checkout to run beside this one. Every ratio compares two arms of
+the same run.
 """
 
 import argparse
@@ -33,6 +34,7 @@ PEAK_FLOPS = {"H100": 989e12, "H200": 989e12, "A100": 312e12}
 OTHERS = {
     "start": ("Start to first step", "s", ["<= 1.3", "<= 0.333"]),
     "ebm": ("Persistent contrastive divergence", "steps/s", [">= 3"]),
+    "shapes": ("Batches of three widths", "µs a step", ["<= 1.5"]),
     "microbatches": ("Temporary memory of a small GPT", "MB", ["<= 0.25"]),
     "saving": ("Stall for a save of 1 GB", "s", [""]),
     "tables": ("Loading a CSV of a million rows", "s", ["<= 2"]),
@@ -41,11 +43,11 @@ OTHERS = {
 }
 
 
-def in_own_process(expression):
+def in_own_process(expression, folder=None):
     """The JSON value of an expression. This process stays off the device."""
     command = [sys.executable, "-c", f"import json; print(json.dumps({expression}))"]
-    output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
-    return json.loads(output.splitlines()[-1])
+    ended = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, text=True, check=True)
+    return json.loads(ended.stdout.splitlines()[-1])
 
 
 def judged(ratio, target):
@@ -62,6 +64,7 @@ def speed_rows(name, device):
         yield workload.title, "", "not measured on this device"
         return
     arms = ["ours", *(OBSERVERS if name == "watched" else ()), *SPEED_TARGETS[name]]
+    arms += ["baseline"] * bool(speed.BASELINE)
     results = speed.measure(name, steps, arms)
     ours = results["ours"].rates
     for arm in arms:
@@ -84,7 +87,7 @@ def speed_rows(name, device):
             least = SPEED_TARGETS[name][arm][on_gpu]
             verdict = judged(ratio, least and f">= {least}")
         else:
-            verdict = ()
+            verdict = judged(ratio, None) if arm == "baseline" else ()
         yield workload.title, arm, figure, spread, f"{result.compile_seconds:.1f} s", *verdict
 
 
@@ -92,15 +95,16 @@ def other_rows(name, device):
     title, unit, targets = OTHERS[name]
     if name == "ebm" and device != "cpu":
         targets = [">= 10"]
-    figures = in_own_process(
-        f"__import__('importlib').import_module('benchmarks.{name}').measure()"
-    )
-    (arm, first), *others = figures.items()
+    call = f"__import__('importlib').import_module('benchmarks.{name}').measure()"
+    (arm, first), *others = in_own_process(call).items()
     yield title, arm, f"{first:.4g} {unit}"
     for (arm, figure), target in zip(others, targets, strict=False):
         yield title, arm, f"{figure:.4g} {unit}", "", "", *judged(first / figure, target)
     if len(others) < len(targets):
         yield title, "its peer", "skipped: not installed"
+    if speed.BASELINE and os.path.exists(f"{speed.BASELINE}/benchmarks/{name}.py"):
+        figure, *_ = in_own_process(call, speed.BASELINE).values()
+        yield title, "baseline", f"{figure:.4g} {unit}", "", "", *judged(first / figure, None)
 
 
 def main():

@@ -15,11 +15,13 @@ ARMS = {
     "ours": ("ours", (), None),
     "ours + callback": ("ours", ("callback",), None),
     "ours + armed hook": ("ours", ("hook",), None),
+    "baseline": ("ours", (), None),
     "hand-written": ("by_hand", (), None),
     "Keras": ("with_keras", (), "keras"),
     "Kauldron": ("with_kauldron", (), "kauldron"),
     "PyTorch": ("with_torch", (), "torch"),
 }
+BASELINE = os.environ.get("BASELINE")  # Another checkout, whose own arm "ours" runs beside this.
 
 
 @dataclasses.dataclass
@@ -53,7 +55,8 @@ def measure(workload: str, steps: int, arms: list[str]) -> dict[str, Result]:
                     str(steps),
                     *options,
                 ]
-                asks[arm] = stack.enter_context(_worker(command))
+                folder = BASELINE if arm == "baseline" else None
+                asks[arm] = stack.enter_context(_worker(command, folder))
                 results[arm] = Result(asks[arm](is_first=True)["compile"])
         for _ in range(WORKLOADS[workload].rounds):
             for arm, ask in asks.items():
@@ -67,13 +70,13 @@ def measure(workload: str, steps: int, arms: list[str]) -> dict[str, Result]:
 
 
 @contextlib.contextmanager
-def _worker(command):
+def _worker(command, folder):
     # The arms share the GPU, so none may reserve it.
     env = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with (
         tempfile.TemporaryFile("w+") as log,
-        subprocess.Popen(command, env=env, stderr=log, **pipes) as process,
+        subprocess.Popen(command, cwd=folder, env=env, stderr=log, **pipes) as process,
     ):
 
         def ask(is_first=False):

@@ -3,33 +3,11 @@
 import dataclasses
 import pathlib
 import tempfile
-import time
 
 from benchmarks.arms import serve
 from benchmarks.arms.flax_models import model_and_optimizer, peak_bytes
+from benchmarks.timer import FirstAndLast, Timer
 from kauldron_lite import kd
-
-
-class FirstAndLast(kd.callbacks.Trigger):
-    def __init__(self, last):
-        self.last = last
-
-    def fires_at(self, step):
-        return step in (1, self.last)
-
-    def next_step(self, after):
-        return next((step for step in (1, self.last) if step > after), None)
-
-
-class Timer(kd.callbacks.Callback):
-    """From before the first update to after the last: no loading of data, no final checkpoint."""
-
-    def on_step_begin(self, ctx):
-        if ctx.step == 1:
-            self.start = time.perf_counter()
-
-    def on_step_end(self, ctx):
-        self.seconds = time.perf_counter() - self.start
 
 
 class Reader(kd.callbacks.Callback):
@@ -40,19 +18,24 @@ class Reader(kd.callbacks.Callback):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
-class Streamed(kd.data.InMemoryPipeline):
-    def _resident(self):
-        return None
+class Streamed(kd.data.Pipeline):
+    """The same batches, from a pipeline that the loop cannot keep on the device."""
+
+    ds: kd.data.Pipeline
+
+    def __iter__(self):
+        return iter(self.ds)
 
 
 def build(workload, _steps, extra=None):
     model, optimizer = model_and_optimizer(workload)
-    pipeline = Streamed if workload.is_streamed else kd.data.InMemoryPipeline
+    size = workload.batch_size
+    ds = kd.data.InMemoryPipeline(loader=workload.arrays, batch_size=size, shuffle=True)
     keys = {"logits": "preds.logits", "labels": "batch.y"}
     hook = kd.hooks.Hook(when=kd.hooks.GradNorm(above=1e9))
     extras = {"callback": Reader(), "hook": kd.hooks.HookManager(hooks={"never": hook})}
     trainer = kd.train.Trainer(
-        train_ds=pipeline(loader=workload.arrays, batch_size=workload.batch_size, shuffle=True),
+        train_ds=Streamed(ds=ds) if workload.is_streamed else ds,
         model=model,
         optimizer=optimizer,
         train_losses={"xent": kd.losses.SoftmaxCrossEntropyWithIntLabels(**keys)},

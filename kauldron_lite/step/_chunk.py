@@ -112,13 +112,8 @@ class ChunkProgram:
         A chunk that finds the state short of its start, after a halt, does nothing.
         """
         if (layout := batches.layout) not in self._ready:
-            program = self._specialise(state, batches)
-            packed, everywhere = (
-                self.trainstep._numbers.packed(),
-                self.trainstep.sharding.replicated,
-            )
-            numbers = jax.make_array_from_callback(packed.shape, everywhere, packed.__getitem__)
-            self._ready[layout] = program, numbers
+            step, program = self.trainstep, self._specialise(state, batches)
+            self._ready[layout] = program, step.sharding.put_replicated(step._numbers.packed())
         program, numbers = self._ready[layout]
         return program(state, batches, numbers, *_arrays(args, bounds))
 
@@ -141,7 +136,7 @@ class ChunkProgram:
         return numbers, *_arrays(ChunkArgs(0, 0, 0, measure=False, force=False), HaltBounds())
 
     @functools.cached_property
-    def _ready(self) -> dict[Hashable, tuple[Any, jax.Array]]:
+    def _ready(self) -> dict[Hashable, tuple[Any, Any]]:
         return {}
 
 

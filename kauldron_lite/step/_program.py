@@ -46,7 +46,7 @@ class Program:
 
     def specialise(self, *args: Any) -> Any:
         """The program for arguments like these, to call or to `lower`. It is traced by then."""
-        if jax.config.jax_disable_jit:
+        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             return self.plain
         traced = self.plain.trace(*args)
         if traced.jaxpr not in self._specialised:
@@ -77,7 +77,7 @@ def _digest(lowered: jax.stages.Lowered) -> bytes | None:
     module: Any = lowered.compiler_ir()
     text = module.operation.get_asm(large_elements_limit=_LARGEST_CONSTANT)
     main = next(x for x in module.body if x.sym_name.value == "main")
-    if "dense_resource" in text or len(main.arguments) != lowered.in_tree.num_leaves:
+    if "dense_resource" in text or len(main.arguments) != len(jax.tree.leaves(lowered.args_info)):
         return None
     return hashlib.sha256(text.encode()).digest()
 
