@@ -11,7 +11,7 @@ RECORDED = json.loads(pathlib.Path(runs.__file__).with_suffix(".json").read_text
 
 
 def assert_within_rounding(found, recorded, place="run"):
-    """The release had the optimizer's numbers as constants, which XLA rounds in another way."""
+    """The recording's processor rounds in its own way, and so did its constant hyperparameters."""
     assert type(found) is type(recorded), place
     if isinstance(found, dict):
         assert list(found) == list(recorded), place
