@@ -7,6 +7,7 @@ import jax
 
 from kauldron_lite._tables import format_table
 from kauldron_lite.inspect._compiled import CompiledStep
+from kauldron_lite.sharding import FSDPSharding
 from kauldron_lite.train import Trainer
 
 
@@ -45,10 +46,11 @@ def _remedies(step: CompiledStep, trainer: Trainer) -> Iterator[str]:
     """Those that the trainer does not use to the full."""
     state = step.memory["Weights"] + step.memory["Optimizer state"]
     if state < step.capacity:
-        yield from _for_activations(trainer)
+        yield from _for_activations(step, trainer)
     else:
         yield f"a smaller state, which alone takes {_in_bytes(state)}: LoRA, or a lighter optimizer"
-    if all(x.sharding.is_fully_replicated for x in jax.tree.leaves(trainer.state_specs.params)):
+    is_whole = (x.sharding.is_fully_replicated for x in jax.tree.leaves(trainer.state_specs.params))
+    if all(is_whole) and not isinstance(trainer.sharding.params, FSDPSharding):
         several = ", on several devices" * (trainer.sharding.device_mesh.size == 1)
         fsdp = "kd.sharding.ShardingStrategy(params=kd.sharding.FSDPSharding())"
         yield f"FSDP{several}: cfg.sharding = {fsdp}"
@@ -58,11 +60,13 @@ def _remedies(step: CompiledStep, trainer: Trainer) -> Iterator[str]:
         yield "more of the GPU than the 75% that JAX takes by default: XLA_CLIENT_MEM_FRACTION=0.95"
 
 
-def _for_activations(trainer: Trainer) -> Iterator[str]:
+def _for_activations(step: CompiledStep, trainer: Trainer) -> Iterator[str]:
     lengths = [x.shape[0] for x in jax.tree.leaves(trainer.batch_spec) if x.shape]
     each = min(lengths, default=1) // trainer.sharding.num_batch_shards
-    counts = range(trainer.trainstep.num_microbatches + 1, each + 1)
-    if (count := next((n for n in counts if each % n == 0), None)) is not None:
+    now, temporaries = trainer.trainstep.num_microbatches, step.memory.get("Temporaries", 0)
+    if counts := [n for n in range(now + 1, each + 1) if each % n == 0]:
+        room = step.capacity - step.total + temporaries  # At best they shrink in proportion.
+        count = next((n for n in counts if temporaries * now / n <= room), counts[0])
         yield f"microbatches: --cfg.num_microbatches={count}, or up to {each}"
     match getattr(trainer.model, "remat", None):
         case False:

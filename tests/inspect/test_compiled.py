@@ -77,6 +77,8 @@ def test_microbatches_mend_the_shortfall_that_they_are_offered_for():
     halves = inspect.compile_step(trainer.replace(num_microbatches=2))
     assert halves.total < capacity
     assert halves.flops == whole.flops
+    tight = dataclasses.replace(whole, capacity=whole.total - whole.memory["Temporaries"] * 4 // 5)
+    assert "--cfg.num_microbatches=8," in inspect.describe_shortfall(tight, trainer)
 
 
 def test_a_compiler_that_refuses_a_large_program_still_gives_the_shortfall(monkeypatch):
