@@ -8,7 +8,7 @@ CUDA := $(if $(GPU),$(VENV)/.cuda)
 CUDA_VENV ?= .venv-cuda
 COMPILE := JAX_PLATFORMS=cpu $(CUDA_VENV)/bin/kauldron-lite check
 
-.PHONY: demo test lint bench gpu-compile
+.PHONY: demo test lint bench gpu-check gpu-compile
 .NOTPARALLEL:
 
 demo: $(VENV)/.demo $(CUDA)
@@ -25,6 +25,9 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev $(CUDA)
 	$(BIN)/python -m benchmarks
+
+gpu-check: $(VENV)/.dev $(CUDA)
+	$(BIN)/python -m benchmarks.gpu_check
 
 # Needs no GPU. It has an environment of its own, to keep CUDA's plugin out of the other one.
 gpu-compile: $(CUDA_VENV)/.compile

@@ -6,6 +6,7 @@ the same run.
 """
 
 import argparse
+import functools
 import importlib.metadata
 import json
 import os
@@ -58,14 +59,16 @@ def judged(ratio, target):
     return f"{ratio:#.3g}", f"{target}: {'met' if is_met else 'MISSED'}"
 
 
-def speed_rows(name, device):
+def speed_rows(name, device, quick=False):
     workload, on_gpu = WORKLOADS[name], device != "cpu"
     if (steps := workload.steps[on_gpu]) is None:
         yield workload.title, "", "not measured on this device"
         return
     arms = ["ours", *(OBSERVERS if name == "watched" else ()), *SPEED_TARGETS[name]]
     arms += ["baseline"] * bool(speed.BASELINE)
-    results = speed.measure(name, steps, arms)
+    if quick:
+        arms = [arm for arm in arms if speed.ARMS[arm][2] is None]
+    results = speed.measure(name, steps, arms, rounds=3 if quick else workload.rounds)
     ours = results["ours"].rates
     for arm in arms:
         if (result := results.get(arm)) is None:
@@ -111,7 +114,11 @@ def main():
     parts = dict.fromkeys(WORKLOADS, speed_rows) | dict.fromkeys(OTHERS, other_rows)
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
-    names = parser.parse_args().parts or list(parts)
+    parser.add_argument("--quick", action="store_true", help="time three rounds, and no peers")
+    args = parser.parse_args()
+    names = args.parts or list(parts)
+    if args.quick:
+        parts |= dict.fromkeys(WORKLOADS, functools.partial(speed_rows, quick=True))
     if unknown := set(names) - set(parts):
         parser.error(f"no such part: {', '.join(unknown)}")
     device = in_own_process("__import__('jax').devices()[0].device_kind")

@@ -8,8 +8,6 @@ import subprocess
 import sys
 import tempfile
 
-from benchmarks.workloads import WORKLOADS
-
 # An arm's module, its options, and the peer package that it needs.
 ARMS = {
     "ours": ("ours", (), None),
@@ -40,7 +38,7 @@ def python_with(package):
     return None if subprocess.run([python, "-c", probe]).returncode else python
 
 
-def measure(workload: str, steps: int, arms: list[str]) -> dict[str, Result]:
+def measure(workload: str, steps: int, arms: list[str], rounds: int) -> dict[str, Result]:
     """The result of each arm that is installed. One whose loss does not fall is an error."""
     with contextlib.ExitStack() as stack:
         asks, results = {}, {}
@@ -58,7 +56,7 @@ def measure(workload: str, steps: int, arms: list[str]) -> dict[str, Result]:
                 folder = BASELINE if arm == "baseline" else None
                 asks[arm] = stack.enter_context(_worker(command, folder))
                 results[arm] = Result(asks[arm](is_first=True)["compile"])
-        for _ in range(WORKLOADS[workload].rounds):
+        for _ in range(rounds):
             for arm, ask in asks.items():
                 answer = ask()
                 before, after = answer["losses"]
