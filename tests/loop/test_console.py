@@ -35,9 +35,9 @@ def test_a_terminal_and_a_notebook_get_a_bar(capsys, monkeypatch, place):
 
 
 def test_check_prints_the_parameter_table():
-    lines = [line.split() for line in toys.trainer().check().splitlines()]
-    assert ["hidden.kernel", "float32[4,", "8]", "32", "replicated"] in lines
-    assert lines[5][0::3] == ["Total", "67"]
+    rows = [[x.strip() for x in line.split("|")] for line in toys.trainer().check().splitlines()]
+    assert ["hidden.kernel", "float32[4, 8]", "32", "replicated"] in rows
+    assert rows[6][::2] == ["Total", "67"]
 
 
 def test_a_starved_device_is_reported_once(capsys, monkeypatch):
