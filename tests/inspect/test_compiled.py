@@ -50,17 +50,18 @@ def test_it_is_the_program_that_the_loop_runs(kind, monkeypatch):
     assert programs[0].as_text() == programs[-1].as_text()
 
 
-def test_a_terabyte_of_weights_is_measured_and_never_allocated():
+def test_huge_weights_are_measured_and_never_allocated():
     class Huge(nn.Module):
         @nn.compact
         def __call__(self, batch):
-            return {"logits": nn.Dense(3)(nn.Dense(2**19)(nn.Dense(2**19)(batch["x"])))}
+            layers = [nn.Dense(width) for width in [2**15] * 9 + [3]]
+            return {"logits": nn.Sequential(layers)(batch["x"])}
 
     step = inspect.compile_step(trainer := toys.trainer(model=Huge()), 16 * GIB)
-    assert step.memory["Weights"] == pytest.approx(1024 * GIB, rel=1e-4)
+    assert step.memory["Weights"] == pytest.approx(32 * GIB, rel=1e-4)
     assert not step.fits
     advice = inspect.describe_shortfall(step, trainer)
-    assert "a smaller state, which alone takes 3.00 TiB" in advice
+    assert "a smaller state, which alone takes 96.01 GiB" in advice
     assert "FSDP, on several devices" in advice
     assert "microbatches" not in advice
 

@@ -59,12 +59,12 @@ def small_gpt(precision="bfloat16", fused_attention=True, **fields):
     )
 
 
-def gathers_for_the_update(step):
-    """Those outside the model's passes, or of an embedding's gradient, by their source's name."""
+def later_gathers(step):
+    """Those outside the forward pass, which is where the weights are gathered, by name."""
     lines = [x for x in step.hlo.splitlines() if re.search(r" all-(gather|to-all)(-start)?\(", x)]
     assert lines, "FSDP gathers weights."
     names = ["".join(re.findall(r'op_name="(.*?)"', line)) for line in lines]
-    return [name for name in names if "jvp(" not in name or "scatter" in name]
+    return [name for name in names if "jvp(" not in name or "transpose(" in name]
 
 
 @pytest.mark.parametrize("name", FOURS)
@@ -88,18 +88,14 @@ def test_under_fsdp_no_gradient_is_gathered(name):
     assert step.memory["Weights"] == weights < sum(sizes) / 3
     assert step.memory["Optimizer state"] == 2 * weights + 4
     assert {x.kind for x in step.collectives} & {"all-reduce", "reduce-scatter"}
-    assert gathers_for_the_update(step) == []
+    assert later_gathers(step) == []
 
 
 def test_a_gathered_gradient_would_be_seen():
     def flatten(grads, _):
         return jax.tree.map(lambda x: x / jax.numpy.vdot(x, x), grads)
 
-    strategy = kd.sharding.ShardingStrategy(params=FSDP)
-    trainer = toys.trainer(
-        model=toys.Mlp(width=1024), optimizer=optax.stateless(flatten), sharding=strategy
-    )
-    assert any("reshape" in x for x in gathers_for_the_update(compiled(trainer, "cpu:4")[1]))
+    assert later_gathers(compiled(small_gpt(optimizer=optax.stateless(flatten)), "cpu:4")[1])
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
