@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import json
 import subprocess
 import sys
@@ -150,3 +151,16 @@ assert not {"tensorflow", "orbax.checkpoint", "grain", "pyarrow"} & sys.modules.
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+def test_a_copy_of_a_plain_subclass_does_not_keep_what_was_cached():
+    class Doubling(kd.train.RngStreams):
+        def __init__(self):
+            super().__init__(seed=1)
+
+        @functools.cached_property
+        def doubled(self):
+            return 2 * self.seed
+
+    streams = Doubling()
+    assert (streams.doubled, streams.replace(seed=4).doubled) == (2, 8)

@@ -12,6 +12,7 @@ from kauldron_lite.data._iterable import IterablePipeline
 from kauldron_lite.data._on_policy import OnPolicyPipeline
 from kauldron_lite.data._on_policy import drawn_spec as drawn_spec
 from kauldron_lite.data._pipeline import Pipeline
+from kauldron_lite.data._pipeline import require_batch_size as require_batch_size
 from kauldron_lite.data._prefetcher import Prefetcher as Prefetcher
 from kauldron_lite.data._stream import Stream as Stream
 from kauldron_lite.data._stream import batch_size_of as batch_size_of

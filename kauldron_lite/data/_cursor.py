@@ -12,15 +12,17 @@ class Cursor(NamedTuple):
     Attributes:
         batches: Its number, from which its epoch follows. It equals the step until the batch size
             changes.
-        batch_size: The size of the batches so far, unless that varies or is unknown.
+        batch_size: The size of the first batch, if that is known.
         examples: The examples of all epochs before it, if the pipeline has `Epochs`.
         state: What the pipeline's iterator says of its position.
+        sizes_vary: Whether a batch that ends no epoch has had another size.
     """
 
     batches: int = 0
     batch_size: int | None = None
     examples: int | None = None
     state: Json = None
+    sizes_vary: bool = False
 
 
 class FromExample(int):

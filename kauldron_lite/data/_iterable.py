@@ -12,7 +12,7 @@ import numpy as np
 from kauldron_lite._errors import UserError, require_optional_counts
 from kauldron_lite.data._arrays import as_batch, with_rows
 from kauldron_lite.data._dataset import Derived, IterableDataset
-from kauldron_lite.data._pipeline import EpochPipeline
+from kauldron_lite.data._pipeline import EpochPipeline, require_batch_size
 from kauldron_lite.data._position import Pass, Positioned
 
 _USED_UP = (
@@ -28,8 +28,8 @@ class _Reader:
     """
 
     def __init__(self, source: Any) -> None:
-        self.source, self.may_look_again = source, False
-        self._start: Any = None  # The source's state before the waiting look.
+        self.source = source
+        self.kind: str | None = None  # The class of what the source gives to iterate over.
         self.spec: Any = None  # Set once a batch has been read.
         self._waiting: tuple[Pass, Any] | None = None
 
@@ -40,13 +40,13 @@ class _Reader:
             raise UserError(_USED_UP)
         batches = self.source if isinstance(self.source, Iterable) else self.source()
         _require_batches(batches, "What IterablePipeline.source returns")
+        self.kind = type(batches).__qualname__
         return Pass(batches, state)
 
     def look(self) -> tuple[Pass, Any]:
         """A pass that has just yielded its first batch, and that batch."""
         if self._waiting is None:
             current = self.open()
-            self._start = current.get_state() if self.may_look_again else None
             if (first := next(current.batches, None)) is None:
                 raise UserError(
                     "IterablePipeline.source yields no batch. Is it empty, or does it hand out an "
@@ -55,15 +55,6 @@ class _Reader:
             self.spec = self.spec or with_rows(as_batch(first), lambda n: n * jax.process_count())
             self._waiting = current, first
         return self._waiting
-
-    def look_again(self) -> None:
-        """Draws the batch of a waiting look anew, unless its source cannot go back."""
-        if self._waiting and not isinstance(self.source, Iterator):
-            earlier, first = self._waiting
-            current = self.open(self._start)
-            if current.iterator is not earlier.iterator or self._start is not None:
-                first = next(current.batches, first)
-            self._waiting = current, first
 
     def read(self, state: Any = None) -> Iterator[tuple[Pass, Any]]:
         """The batches of one pass, as the source gives them, each with that pass."""
@@ -127,7 +118,6 @@ class IterablePipeline(EpochPipeline):
             object.__setattr__(self, "steps_per_epoch", length)
         if self._reader is None or self._reader.source is not self.source:
             object.__setattr__(self, "_reader", _Reader(self.source))
-        self._reader.may_look_again |= self.lookahead is not None
 
     @property
     def _stated_epoch(self) -> int | None:
@@ -137,12 +127,7 @@ class IterablePipeline(EpochPipeline):
     def element_spec(self) -> Any:
         if self._reader.spec is None:
             self._reader.look()
-        for spec in jax.tree.leaves(self._reader.spec):
-            if self.batch_size and spec.shape[:1] != (self.batch_size,):
-                raise UserError(
-                    f"IterablePipeline.batch_size is {self.batch_size}, but a batch has the shape "
-                    f"{spec.shape}. The source makes the batches, so batch_size can be left out."
-                )
+        require_batch_size(self, self._reader.spec)
         return self._reader.spec
 
     def iter_from(self, step: int, state: Any = None) -> Iterator[Any]:

@@ -13,7 +13,7 @@ from kauldron_lite import kontext
 from kauldron_lite._errors import UserError, located, require_kind, require_optional_counts
 from kauldron_lite._types import Batch
 from kauldron_lite.data._arrays import as_batch, with_rows
-from kauldron_lite.data._pipeline import Pipeline
+from kauldron_lite.data._pipeline import Pipeline, require_batch_size
 from kauldron_lite.state import TrainState
 
 
@@ -38,6 +38,9 @@ class OnPolicyPipeline(Pipeline):
         require_optional_counts(self, "steps_per_epoch")
         example = "a function of the state and a random key"
         require_kind("OnPolicyPipeline.make_batch", self.make_batch, Callable, example)
+        if not all(hasattr(x, "dtype") for x in jax.tree.leaves(self.element_spec)):
+            object.__setattr__(self, "element_spec", as_batch(self.element_spec))
+        require_batch_size(self, self.element_spec)
 
     def __iter__(self) -> Iterator[Batch]:
         self._refuse_reading()

@@ -111,3 +111,13 @@ class EpochPipeline(Pipeline):
         self._require_filled("seed")
         require_count(f"{self._name}.seed", self.seed, least=0)
         return int(self.seed)
+
+
+def require_batch_size(ds: Pipeline, spec: Any) -> None:
+    """For ready-made batches: refuses a `batch_size` that they do not have."""
+    for leaf in jax.tree.leaves(spec):
+        if ds.batch_size and leaf.shape[:1] != (ds.batch_size,):
+            raise UserError(
+                f"{type(ds).__name__}.batch_size is {ds.batch_size}, but a batch has the shape "
+                f"{leaf.shape}. The source makes the batches, so batch_size can be left out."
+            )

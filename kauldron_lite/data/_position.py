@@ -28,7 +28,7 @@ class Pass:
 
     def __init__(self, iterable: Any, state: Any = None) -> None:
         self._get = _restore(iterable, state)
-        self.iterator = iterator = iter(iterable)
+        iterator = iter(iterable)
         self._get = self._get or _restore(iterator, state)
         self.batches = map(next, itertools.repeat(iterator))  # It may lack `__iter__`.
         if not self._get and state is not None:

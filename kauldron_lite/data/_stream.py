@@ -1,11 +1,9 @@
 """A pipeline as training reads it: from a cursor, which each batch moves on."""
 
 import dataclasses
-import inspect
 import itertools
 import logging
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 import numpy as np
@@ -24,23 +22,18 @@ _log = logging.getLogger(__name__)
 
 
 class Stream:
-    """The batches of `ds`, less their text. The first of them is like `batch_spec`.
+    """The batches of `ds`, less their text. The first of them is like `batch_spec`."""
 
-    `is_look_stale` says that callbacks may change the source between the look at its shapes and
-    the first update.
-    """
-
-    def __init__(self, ds: Pipeline, batch_spec: Batch, *, is_look_stale: bool = False) -> None:
-        self._is_look_stale = is_look_stale
+    def __init__(self, ds: Pipeline, batch_spec: Batch) -> None:
         self.ds, self.batch_spec, self._epochs = ds, batch_spec, ds._epochs
         self.batch_size = self._epochs.size if self._epochs else batch_size_of(batch_spec)
 
     @property
     def kind(self) -> str:
         """The same for two pipelines that can read each other's `Cursor.state`."""
-        source: Any = self.ds.source if isinstance(self.ds, IterablePipeline) else self.ds
-        is_named = inspect.isroutine(source) or inspect.isclass(source)
-        return (source if is_named else type(source)).__qualname__
+        if isinstance(self.ds, IterablePipeline) and self.ds._reader.kind:
+            return self.ds._reader.kind
+        return type(self.ds).__qualname__
 
     @property
     def lookahead(self) -> int | None:
@@ -59,22 +52,24 @@ class Stream:
     def seek(self, cursor: Cursor) -> Cursor:
         """The cursor of the same example in this pipeline, whose batch size may be another."""
         then, now, epochs = cursor.batch_size, self.batch_size, self._epochs
-        if epochs and (cursor.state is None or then in (None, now)):
-            examples = cursor.examples
-            if examples is None:
-                examples = dataclasses.replace(epochs, size=then or now).advance(0, cursor.batches)
+        if epochs and (examples := self._examples_before(cursor)) is not None:
             examples = epochs.advance(examples, 0)
             return Cursor(epochs.batch_number(examples), now, examples, cursor.state)
         if cursor.batches and then not in (None, now):
             self._allow_batch_size(cursor)
-        return Cursor(cursor.batches, now, None, cursor.state)
+        return cursor._replace(batch_size=now, examples=None)
+
+    def cuts_epoch_short(self, cursor: Cursor) -> bool:
+        """Whether `seek` finds too few examples left in the epoch for a batch of the new size."""
+        examples, epochs = self._examples_before(cursor), self._epochs
+        return bool(epochs and examples and epochs.advance(examples, 0) != examples)
 
     def advance(self, cursor: Cursor, batches: int) -> Cursor:
         """The cursor so many batches later, as far as counting tells."""
         examples = cursor.examples
         if self._epochs and examples is not None:
             examples = self._epochs.advance(examples, batches)
-        return Cursor(cursor.batches + batches, cursor.batch_size, examples)
+        return cursor._replace(batches=cursor.batches + batches, examples=examples, state=None)
 
     def indices(self, cursor: Cursor, count: int) -> np.ndarray:
         """The rows of up to `count` global batches of one size, as int32 `[n, batch]`."""
@@ -87,21 +82,27 @@ class Stream:
         """This host's share of each batch from `cursor` on, with the cursor after it."""
         batches = self._open(cursor, get_state)
         get_position = getattr(batches, "get_state", lambda: None)
-        sizes = {self.batch_size}
         for batch in map(without_text, batches):
             cursor = self.advance(cursor, 1)._replace(state=get_position())
-            sizes.add(batch_size_of(batch) * jax.process_count())
-            # One smaller size is an epoch's last batch. With more, there is no batch size.
-            if not self._epochs and (len(sizes) > 2 or max(sizes) > self.batch_size):
-                cursor = cursor._replace(batch_size=None)
+            is_usual = batch_size_of(batch) * jax.process_count() == self.batch_size
+            if not (is_usual or self._ends_epoch(cursor)):
+                cursor = cursor._replace(sizes_vary=True)
             yield batch, cursor
+
+    def _ends_epoch(self, cursor: Cursor) -> bool:
+        return bool(length := self.ds.steps_per_epoch) and cursor.batches % (length or 1) == 0
+
+    def _examples_before(self, cursor: Cursor) -> int | None:
+        size = cursor.batch_size or self.batch_size
+        if not self._epochs or (cursor.state is not None and size != self.batch_size):
+            return None
+        if cursor.examples is not None:
+            return cursor.examples
+        return dataclasses.replace(self._epochs, size=size).advance(0, cursor.batches)
 
     def _open(self, cursor: Cursor, get_state: Callable[[], TrainState]) -> Iterator[Batch]:
         if isinstance(self.ds, OnPolicyPipeline):
             return self._on_policy(self.ds, cursor.batches, get_state)
-        is_early = self._is_look_stale and self.lookahead is not None and not cursor.batches
-        if is_early and isinstance(self.ds, IterablePipeline):
-            self.ds._reader.look_again()
         state = cursor.state
         if self._epochs and cursor.examples not in (None, self._epochs.advance(0, cursor.batches)):
             state = FromExample(cursor.examples or 0)
@@ -117,14 +118,21 @@ class Stream:
 
     def _allow_batch_size(self, cursor: Cursor) -> None:
         change = f"train_ds has batches of {self.batch_size}, but had {cursor.batch_size} so far"
-        if cursor.state is None and not isinstance(self.ds, OnPolicyPipeline):
+        skips = cursor.state is None and not isinstance(self.ds, OnPolicyPipeline)
+        if skips and cursor.sizes_vary:
+            _log.warning(
+                "train_ds starts with a batch of %d, but started with one of %d. Its first %d "
+                "batches are skipped, which may not be the examples that were seen.",
+                *(self.batch_size, cursor.batch_size, cursor.batches),
+            )
+        elif skips:
             raise UserError(
                 f"{change}. This {type(self.ds).__name__} can only skip whole batches, so it "
                 "cannot go on at the next unseen example. Go back to that batch size (to save "
                 "memory, set num_microbatches), or use a new workdir and take the weights along "
                 "with kd.ckpts.PartialKauldronLoader."
             )
-        if cursor.state is not None and not self.ds._state_counts_examples:
+        elif cursor.state is not None and not self.ds._state_counts_examples:
             _log.warning(
                 "%s. It goes on from its own saved state, which is the next unseen example only "
                 "if that state counts examples, not batches.",

@@ -69,7 +69,7 @@ def supervise(
             return marker.exists()
         return False
 
-    is_whole = True
+    is_whole, judged = True, children.all
     if run.watch and node == 0:
         # A marker is that of an earlier launch, until the trainer has removed it or has ended.
         children.wait_until(lambda: has_ended() or not is_complete())
@@ -78,8 +78,9 @@ def supervise(
     children.wait_until(has_ended)
     if not signals and (has_failed() or not is_complete()):
         children.send(signal.SIGTERM)
+        judged = trainers  # After a `TimeLimit` they have done well, and the watcher must go.
     children.wait_until(lambda: all(child.poll() is not None for child in children.all))
-    return is_whole and not any(child.returncode for child in children.all)
+    return is_whole and not any(child.returncode for child in judged)
 
 
 class _Children:

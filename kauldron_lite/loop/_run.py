@@ -52,8 +52,7 @@ class Run:
         self.executor = Executor(job.program, job.steps_per_dispatch, clock)
         self.saver, self.reporter = Saver(job.checkpointer, clock), Reporter(job, clock)
         self.events = events = Events(job, self.executor, self.saver, self.reporter, clock)
-        is_stale = events.hears("on_train_begin", "on_eval_end", "on_epoch_begin")
-        stream = Stream(job.train_ds, job.batch_spec, is_look_stale=is_stale)
+        stream = Stream(job.train_ds, job.batch_spec)
         self.source = DataSource(stream, job.sharding, events.snapshot)
         has_epochs = events.hears("on_epoch_begin", "on_epoch_end")
         self.schedule = Schedule.of(job, events.callbacks.triggers, has_epochs=has_epochs)
@@ -76,7 +75,7 @@ class Run:
             tokens_seen=tokens_seen if job.trainstep.tokens else None,
             epoch_loss=old.epoch_loss if cursor.batches == old.cursor.batches else EpochLoss(),
         )
-        self._is_new = snapshot.is_new
+        self._is_new, self._is_epoch_cut = snapshot.is_new, stream.cuts_epoch_short(old.cursor)
         self.events.callbacks.load_state_dicts(old.callbacks)
         self.source.seek(cursor, old.step, self.schedule.stop, peek=self.schedule.last_step is None)
         self.executor.reset(snapshot.state)
@@ -94,6 +93,9 @@ class Run:
         if self._is_new:
             with self._compiling_meanwhile() if has_work else contextlib.nullcontext():
                 self._evaluate()
+        elif self._is_epoch_cut:
+            self._close_step()
+            events.request(Request.SAVE)  # So that no resume closes it again.
         self.serve_requests()
 
         while self._goes_on():
@@ -119,9 +121,7 @@ class Run:
                         executor.stop_early()
                 plan = self._retry(plan, chunk) if chunk.result.halted else None
 
-            self._evaluate()  # on_eval_batch, on_eval_end
-            if self.schedule.epochs.fires_at(executor.step):
-                self._end_epoch()  # on_epoch_end
+            self._close_step()  # on_eval_batch, on_eval_end, on_epoch_end
             self.serve_requests(after_update=True)
 
         if executor.step or not (self.failure or events.is_interrupted):
@@ -155,6 +155,8 @@ class Run:
 
     def _plan(self) -> Plan | None:
         step = self.executor.step
+        if not self.source.reads_ahead:  # The draw follows every event of the step before.
+            self.events.announce_save(wait=True)
         if (block := self._block_from(step)) is None:
             return None
         return self.schedule.next(step, limit=None if self.source.reads_ahead else block.stop)
@@ -304,8 +306,11 @@ class Run:
 
         return observe if listeners else None
 
-    def _end_epoch(self) -> None:
-        """`on_epoch_end`, with the epoch's mean loss and this step's evaluations."""
+    def _close_step(self) -> None:
+        """Evaluates. An epoch that ends here is told with its mean loss and those results."""
+        self._evaluate()
+        if not self.schedule.epochs.fires_at(self.executor.step):
+            return
         mean = self.progress.epoch_loss.mean(self.job.steps_per_epoch)
         metrics = {} if mean is None else {"train/losses/total": mean}
         metrics |= {k: v for k, v in self.reporter.metrics.items() if not k.startswith("train/")}

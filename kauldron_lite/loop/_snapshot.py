@@ -88,6 +88,7 @@ class Progress:
                 "step": self.step,
                 "data_batches": cursor.batches,
                 "data_batch_size": cursor.batch_size,
+                "data_sizes_vary": cursor.sizes_vary,
                 "data_examples": cursor.examples,
                 "data_position": cursor.state,
                 "num_examples": self.num_examples,
@@ -113,7 +114,11 @@ class Progress:
         return cls(
             step=step,
             cursor=Cursor(
-                x["data_batches"], x["data_batch_size"], x.get("data_examples"), x["data_position"]
+                batches=x["data_batches"],
+                batch_size=x["data_batch_size"],
+                examples=x.get("data_examples"),
+                state=x["data_position"],
+                sizes_vary=x.get("data_sizes_vary", True),  # Format 1 does not tell.
             ),
             num_examples=x["num_examples"],
             tokens_seen=x["tokens_seen"],

@@ -25,7 +25,7 @@ from kauldron_lite.state import AuxiliariesState, TrainState
 from kauldron_lite.step._batches import Batches
 from kauldron_lite.step._compiler import is_slow_in_loop, loop_options, operations
 from kauldron_lite.step._gauges import gauges
-from kauldron_lite.step._numbers import NUMBERS
+from kauldron_lite.step._numbers import NUMBERS, Lifter
 from kauldron_lite.step._program import Program
 from kauldron_lite.step._train_step import TrainStep, select, skipped
 from kauldron_lite.step._trees import specs_of
@@ -154,18 +154,18 @@ def _attempt(
     step: TrainStep, state: TrainState, batch: Batch, numbers: jax.Array, measure: jax.Array
 ) -> Any:
     """Works out one update. Returns the state if it is applied, if it is skipped, and a result."""
-    with step._with_numbers(numbers) as lifted:
-        update = lifted._propose(state, batch)
-    context = update.context
+    with Lifter(step._numbers, numbers) as lifter:
+        update = step._lifted(lifter)._propose(state, batch)
+        context, read_gauges = update.context, lifter.function(gauges)
 
-    def metrics() -> StepMetrics:
-        filled = step.aux.update_context(context.replace(summary_states={}))
-        aux = filled.get_aux_state(return_losses=True, return_metrics=True)
-        read_gauges = step._numbers.lift(gauges, "schedules", numbers)
-        return StepMetrics(aux, *read_gauges(step.schedules, state, update.state))
+        @jax.jit  # Traced once, for its shapes and for the branch.
+        def measured() -> StepMetrics:
+            filled = step.aux.update_context(context.replace(summary_states={}))
+            aux = filled.get_aux_state(return_losses=True, return_metrics=True)
+            return StepMetrics(aux, *read_gauges(step.schedules, state, update.state))
 
-    metrics = jax.jit(metrics)  # Traced once, for its shapes and for the branch.
-    blank = _zeros(jax.eval_shape(metrics))
+        blank = _zeros(jax.eval_shape(measured))
+        metrics = jax.lax.cond(measure, measured, lambda: blank)
     result = ChunkResult(
         step=state.step,
         halted=False,
@@ -173,7 +173,7 @@ def _attempt(
         is_finite=update.is_finite | update.overflowed,
         loss=jnp.float32(context.loss_total),
         grad_norm=None if context.grads is None else update.grad_norm,
-        metrics=jax.lax.cond(measure, metrics, lambda: blank),
+        metrics=metrics,
         error=None,
         losses=None,
         tokens=None if step.tokens is None else step.tokens._count(context),

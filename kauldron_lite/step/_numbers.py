@@ -9,13 +9,14 @@ import contextlib
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.extend import core, source_info_util
 
+_T = TypeVar("_T")
 NUMBERS = jax.ShapeDtypeStruct((1024,), np.uint32)  # Those that find no room stay constants.
 _LARGEST_TABLE = 64  # Such as the boundaries of a schedule.
 
@@ -31,35 +32,61 @@ class Numbers:
         """The argument. It is complete once the program has been traced."""
         return np.pad(np.array(self._words, np.uint32), (0, NUMBERS.size - len(self._words)))
 
-    def lift(self, function: Callable[..., Any], name: str, packed: jax.Array) -> Any:
-        """`function`, with its constants read from the traced argument `packed`."""
-
-        def lifted(*args: Any, **kwargs: Any) -> Any:
-            traced, out = jax.make_jaxpr(lambda: function(*args, **kwargs), return_shape=True)()
-            results = _Replay(self, packed, {}).run(traced, (name,))
-            return jax.tree.unflatten(jax.tree.structure(out), results)
-
-        return lifted if isinstance(packed, jax.core.Tracer) else function
-
-    @contextlib.contextmanager
-    def lifting(self, owner: Any, method: str, name: str, packed: jax.Array) -> Iterator[Any]:
-        """A copy of `owner` with one method lifted. A copy that outlives the block is plain."""
-        lifted = self.lift(getattr(owner, method), name, packed)
-        if method in getattr(owner, "_fields", ()):  # Optax's transformations are named tuples.
-            yield owner._replace(**{method: lifted})
-        elif not hasattr(owner, "__dict__"):
-            yield owner
-        else:
-            vars(clone := copy.copy(owner))[method] = lifted
-            yield clone
-            del vars(clone)[method]
-
     def start_of(self, key: Hashable, words: np.ndarray) -> int | None:
         """Where these words are kept, or None if there is no room."""
         if key not in self._starts and len(self._words) + words.size <= NUMBERS.size:
             self._starts[key] = len(self._words)
             self._words += words.tolist()
         return self._starts.get(key)
+
+
+class Lifter(contextlib.ExitStack):
+    """Within its block, has functions read their constants from the traced argument `packed`.
+
+    With no such argument it changes nothing.
+    """
+
+    def __init__(self, numbers: Numbers | None = None, packed: Any = None) -> None:
+        super().__init__()
+        is_traced = isinstance(packed, jax.core.Tracer)
+        self._source = (numbers, packed) if numbers and is_traced else None
+        self.callback(setattr, self, "_source", None)
+
+    def function(self, function: Callable[..., Any], name: str = "") -> Callable[..., Any]:
+        """`function`, lifted. A `name` keeps its numbers apart from those of its like."""
+
+        def lifted(*args: Any, **kwargs: Any) -> Any:
+            if self._source is None:
+                return function(*args, **kwargs)
+            traced, out = jax.make_jaxpr(lambda: function(*args, **kwargs), return_shape=True)()
+            results = _Replay(*self._source, {}).run(traced, (name,))
+            return jax.tree.unflatten(jax.tree.structure(out), results)
+
+        return lifted
+
+    def method(self, owner: Any, method: str, name: str = "") -> Any:
+        """A copy of `owner` with one method lifted, or `owner` if that cannot be."""
+        if self._source is None or not (plain := getattr(owner, method, None)):
+            return owner
+        lifted, trace = self.function(plain, name), core.get_opaque_trace_state()
+        if method in getattr(owner, "_fields", ()):  # Optax's transformations are named tuples.
+            return owner._replace(**{method: lifted})
+        if not hasattr(owner, "__dict__"):
+            return owner
+
+        def in_this_trace_only(*args: Any, **kwargs: Any) -> Any:
+            # The copy may equal `owner`, for which a `jax.jit` would then reuse what it traced.
+            return (lifted if core.get_opaque_trace_state() == trace else plain)(*args, **kwargs)
+
+        clone = copy_with(owner, **{method: in_this_trace_only})
+        self.callback(vars(clone).pop, method)  # A loss lives on as the parent of its state.
+        return clone
+
+
+def copy_with(owner: _T, **attributes: Any) -> _T:
+    """A copy that does not run `__init__` again."""
+    vars(clone := copy.copy(owner)).update(attributes)
+    return clone
 
 
 @dataclasses.dataclass(frozen=True)

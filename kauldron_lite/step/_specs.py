@@ -9,7 +9,13 @@ import numpy as np
 
 from kauldron_lite._errors import UserError
 from kauldron_lite._types import Batch
-from kauldron_lite.data import OnPolicyPipeline, Pipeline, drawn_spec, without_text
+from kauldron_lite.data import (
+    OnPolicyPipeline,
+    Pipeline,
+    drawn_spec,
+    require_batch_size,
+    without_text,
+)
 from kauldron_lite.state import Context, TrainState
 from kauldron_lite.step._chunk import equations
 from kauldron_lite.step._train_step import Backward, TrainStep
@@ -27,13 +33,15 @@ def batch_spec_of(step: TrainStep, ds: Pipeline) -> Batch:
     state = TrainState(step=np.int32(0), params=params, collections=collections, opt_state=None)
     try:
         with step._adapter.returning_zeros():
-            return specs_of(without_text(drawn_spec(ds, state)))
+            spec = specs_of(without_text(drawn_spec(ds, state)))
     except Exception as error:
         raise UserError(
             "The weights' shapes depend on a batch's, and OnPolicyPipeline.make_batch gave no "
             f"batch without real weights ({type(error).__name__}: {error}). Give it an "
             "element_spec, such as {'x': jax.ShapeDtypeStruct((8, 4), 'float32')}."
         ) from error
+    require_batch_size(ds, spec)
+    return spec
 
 
 def state_specs_of(step: TrainStep, init: Callable[[], TrainState], batch: Batch) -> TrainState:

@@ -1,9 +1,8 @@
 """The pure function from a state and a batch to the next state."""
 
-import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -30,7 +29,7 @@ from kauldron_lite.step._adapter import ModelAdapter, adapter_for
 from kauldron_lite.step._compiler import one_off_options
 from kauldron_lite.step._forward import Auxiliaries, forward_with_loss
 from kauldron_lite.step._gauges import TokenCount
-from kauldron_lite.step._numbers import Numbers
+from kauldron_lite.step._numbers import Lifter, Numbers, copy_with
 from kauldron_lite.step._precision import Precision
 from kauldron_lite.step._program import Program
 from kauldron_lite.step._trees import (
@@ -129,7 +128,7 @@ class TrainStep(Inheriting):
             losses: The losses to compute and differentiate, by name. By default the train losses.
         """
         if losses is not None:
-            step = self.replace(aux=self.aux.replace(losses=losses))
+            step = copy_with(self, aux=self.aux.replace(losses=losses), _programs={})
             return TrainStep.backward(step, context, loss_scale=loss_scale)
         backward: Backward = functools.partial(self._gradients, loss_scale=loss_scale)
         for hook in reversed(self.backward_hooks):
@@ -211,12 +210,13 @@ class TrainStep(Inheriting):
         return jax.lax.with_sharding_constraint(state, self._shardings(state, elem_spec, method))
 
     def _forward(self, context: Context, microbatch: Any) -> Context:
-        rngs = self.rng_streams.train_rngs(context.step)
+        rngs = self._lifter.function(self.rng_streams.train_rngs)(context.step)
         if microbatch is not None:
             rngs = {name: jax.random.fold_in(key, microbatch) for name, key in rngs.items()}
             context = context.replace(batch=self._shard_batch(context.batch))
+        losses = _with_lifted_weights(self.aux.losses, self._lifter, "losses")
         return forward_with_loss(
-            context, model=self.model, losses=self.aux.losses, rngs=rngs, is_training=True
+            context, model=self.model, losses=losses, rngs=rngs, is_training=True
         )[1]
 
     def _microbatches(self, batch: Batch) -> Any:
@@ -266,24 +266,15 @@ class TrainStep(Inheriting):
         is_read, _, _ = inputs_read(self._optimize, grads, state, 0.0)
         return jax.tree.map(lambda grad, read: grad if read else None, grads, is_read)
 
-    @contextlib.contextmanager
-    def _with_numbers(self, packed: jax.Array) -> Iterator[Self]:
-        """This step, reading its seed, its loss weights and its optimizer's numbers in `packed`."""
-        with contextlib.ExitStack() as stack:
-
-            def lift(owner: Any, method: str, name: str = "") -> Any:
-                return stack.enter_context(self._numbers.lifting(owner, method, name, packed))
-
-            def lift_weights(tree: Any, tag: str) -> Any:
-                if isinstance(tree, Mapping):  # In their order, which is that of their sum.
-                    return {name: lift_weights(x, f"{tag}/{name}") for name, x in tree.items()}
-                return jax.tree.map(lambda loss: lift(loss, "get_weight", tag), tree)
-
-            yield self.replace(
-                optimizer=lift(self.optimizer, "update"),
-                rng_streams=lift(self.rng_streams, "train_rngs"),
-                aux=self.aux.replace(losses=lift_weights(self.aux.losses, "losses")),
-            )
+    def _lifted(self, lifter: Lifter) -> Self:
+        """This step, taking its seed, its loss weights and its optimizer's numbers as arguments."""
+        return copy_with(
+            self,
+            optimizer=lifter.method(self.optimizer, "update"),
+            rng_streams=lifter.method(self.rng_streams, "train_rngs"),
+            _lifter=lifter,
+            _programs={},
+        )
 
     def _unchecked(self, function: Callable[..., Any], *args: Any) -> Any:
         """Calls `function` without the model's `checkify.check`s, which `jax.jit` would refuse."""
@@ -311,6 +302,10 @@ class TrainStep(Inheriting):
         return adapter_for(self.model)
 
     @functools.cached_property
+    def _lifter(self) -> Lifter:
+        return Lifter()
+
+    @functools.cached_property
     def _numbers(self) -> Numbers:
         return Numbers()
 
@@ -327,6 +322,12 @@ def select(condition: jax.Array, if_true: PyTree, if_false: PyTree) -> PyTree:
 def skipped(state: TrainState, update: Update) -> TrainState:
     """The state after a step whose update is thrown away."""
     return state.replace(step=update.state.step, loss_scale=update.state.loss_scale)
+
+
+def _with_lifted_weights(losses: Any, lifter: Lifter, tag: str) -> Any:
+    if isinstance(losses, Mapping):  # They keep their order, which is that of their sum.
+        return {k: _with_lifted_weights(x, lifter, f"{tag}/{k}") for k, x in losses.items()}
+    return jax.tree.map(lambda loss: lifter.method(loss, "get_weight", tag), losses)
 
 
 def _new_variables(

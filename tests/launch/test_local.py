@@ -45,14 +45,14 @@ def test_failures_end_their_own_run_and_not_the_sweep(scripted, notes, capsys):
     patient = "note('watching'); time.sleep(50); note('timed out')"
     runs = [
         scripted("wait_for('watching'); sys.exit(1)", patient, name="failed"),
-        scripted("sys.exit(0)", "time.sleep(50); note('timed out')", name="left"),
         scripted("wait_for('blind'); marker.touch()", "note('blind'); sys.exit(1)", name="blind"),
         scripted("note('trained')", name="sound"),
+        scripted("sys.exit(0)", "time.sleep(50); note('timed out')", name="at_its_time_limit"),
     ]
     assert launch.run_here(runs, 1) == 1
     assert notes() == ["watching", "blind", "trained"]
-    assert (runs[2].workdir / "train_complete.txt").exists()
-    summary = ["3 of 4 runs failed:", *(f"  {run.workdir}" for run in runs[:3])]
+    assert (runs[1].workdir / "train_complete.txt").exists()
+    summary = ["2 of 4 runs failed:", *(f"  {run.workdir}" for run in runs[:2])]
     assert capsys.readouterr().err.splitlines() == summary
 
 

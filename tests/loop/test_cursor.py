@@ -112,8 +112,40 @@ def test_a_source_with_a_state_goes_on_from_it_with_a_warning(tmp_path, capsys):
 
 
 def test_a_state_trains_on_with_another_kind_of_source():
-    _, state = launch(kd.data.IterablePipeline(source=Counting(4)), 2)
-    assert launch(iterable(4), 3, state=state)[0] == [[8, 9, 10, 11]]
+    _, state = launch(kd.data.IterablePipeline(source=lambda: Counting(4)), 2)
+    other = kd.data.IterablePipeline(source=lambda: iterable(4).source)
+    assert launch(other, 3, state=state)[0] == [[8, 9, 10, 11]]
+
+
+@pytest.mark.parametrize(("sizes", "warns"), [((2, 4), False), ((4, 2), True), ((4, 8), True)])
+def test_batches_of_varying_size_warn_if_they_start_otherwise(sizes, warns, tmp_path, capsys):
+    def buckets(sizes):
+        return kd.data.IterablePipeline(source=[{"x": ROWS[:size]} for size in sizes * 4])
+
+    launch(buckets((2, 4)), 4, tmp_path)
+    assert launch(buckets(sizes), 5, tmp_path)[0] == [ROWS[: sizes[0]].tolist()]
+    assert ("may not be the examples that were seen" in capsys.readouterr().out) == warns
+
+
+@pytest.mark.parametrize("num_epochs", [1, 2])
+def test_an_epoch_with_too_little_left_for_the_new_batch_size_ends_once(num_epochs, tmp_path):
+    ends = []
+    listener = toys.callback(on_epoch_end=lambda ctx: ends.append((ctx.epoch, ctx.step)))
+    for size, stop in (4, 4), (8, 4), (8, None):
+        ds = in_memory(size, ROWS[:20], num_epochs=num_epochs)
+        toys.scalar_trainer(
+            [0],
+            train_ds=ds,
+            workdir=tmp_path,
+            num_train_steps=None,
+            stop_after_steps=stop,
+            evals={"eval": kd.evals.Evaluator(run=kd.evals.EveryNEpochs(1), ds=ds)},
+            callbacks={
+                "ends": listener
+            },
+        ).train()
+    assert ends == [(0, 4), (1, 6)][:num_epochs]
+    assert toys.steps(tmp_path, "eval") == [4, 6][:num_epochs]
 
 
 def test_the_progress_in_a_checkpoint_has_the_documented_keys(tmp_path):
@@ -125,6 +157,7 @@ def test_the_progress_in_a_checkpoint_has_the_documented_keys(tmp_path):
             "step": 3,
             "data_batches": 3,
             "data_batch_size": 4,
+            "data_sizes_vary": False,
             "data_examples": 12,
             "data_position": None,
             "num_examples": 64,

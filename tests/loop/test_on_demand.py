@@ -18,7 +18,7 @@ def trainer(ds, **fields):
 
 @pytest.mark.parametrize(("lookahead", "ages"), [(0, [0] * 6), (2, [0, 1, 2, 0, 1, 2])])
 def test_a_generator_reads_what_a_callback_has_just_set(lookahead, ages):
-    now, seen = {"step": -5}, []
+    now, seen = {"step": 0}, []
 
     def batches():
         while True:
@@ -28,10 +28,40 @@ def test_a_generator_reads_what_a_callback_has_just_set(lookahead, ages):
         seen.append(ctx.step - 1 - int(ctx.batch["x"][0]))
         now["step"] = ctx.step
 
-    setter = toys.callback(on_train_begin=lambda ctx: now.update(step=0), on_step_end=note)
+    setter = toys.callback(on_step_end=note)
     ds = kd.data.IterablePipeline(source=batches, lookahead=lookahead)
     trainer(ds, num_train_steps=6, callbacks={"set": setter}).train()
     assert seen == ages
+
+
+def test_no_listener_costs_a_source_a_batch():
+    queue, history = list(range(1, 9)), kd.callbacks.History()
+
+    def batches():
+        while True:
+            yield {"x": np.float32([queue.pop(0)])}
+
+    ds = kd.data.IterablePipeline(source=batches, lookahead=0)
+    state, _ = trainer(ds, num_train_steps=4, callbacks={"history": history}).train()
+    assert (state.params["w"], queue) == (1 - 10, [5, 6, 7, 8])
+
+
+def test_a_batch_is_drawn_after_the_save_of_the_step_before(tmp_path):
+    saved, seen = [], []
+
+    def batches():
+        while True:
+            seen.append(len(saved))
+            yield {"x": np.ones(1, "f")}
+
+    trainer(
+        kd.data.IterablePipeline(source=batches, lookahead=0),
+        num_train_steps=4,
+        workdir=tmp_path,
+        checkpointer=kd.ckpts.Checkpointer(save_interval_steps=2),
+        callbacks={"saves": toys.callback(on_checkpoint_save=saved.append)},
+    ).train()
+    assert seen == [0, 0, 1, 1]
 
 
 @pytest.mark.parametrize("length", [4, 5])
@@ -124,5 +154,9 @@ def test_misuse_is_named():
         kd.data.OnPolicyPipeline(make_batch=[1])
     with pytest.raises(UserError, match=r"IterablePipeline\.lookahead must be"):
         kd.data.IterablePipeline(source=itertools.count, lookahead=-1)
+    with pytest.raises(UserError, match=r"OnPolicyPipeline\.batch_size is 3, but .* \(2,\)"):
+        trainer(ds.replace(batch_size=3)).check()
+    with pytest.raises(UserError, match=r"OnPolicyPipeline\.batch_size is 3, but .* \(2,\)"):
+        ds.replace(batch_size=3, element_spec={"x": [0.0, 0.0]})
     with pytest.raises(UserError, match="would never end"):
         trainer(ds, num_train_steps=None).check()

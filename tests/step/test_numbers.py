@@ -1,6 +1,7 @@
 """Seeds and hyperparameters are arguments of the compiled step."""
 
 import dataclasses
+import functools
 import pickle
 
 import jax
@@ -10,7 +11,7 @@ import optax
 import pytest
 
 from kauldron_lite import kd
-from kauldron_lite.step._numbers import NUMBERS, Numbers
+from kauldron_lite.step._numbers import NUMBERS, Lifter, Numbers
 from tests import toys
 
 
@@ -91,6 +92,48 @@ def test_other_kinds_of_step_are_shared_too(fields, compiled):
     toys.assert_close(state.params, by_plain_steps(trainer)[0].params)
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class JittedLoss(kd.losses.SoftmaxCrossEntropyWithIntLabels):
+    @functools.partial(jax.jit, static_argnums=0)
+    def get_state(self, *args, **kwargs):
+        return super().get_state(*args, **kwargs)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def noise(streams, step):
+    return jax.random.normal(streams.train_rngs(step)["dropout"])
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Unusual(kd.train.TrainStep):
+    """Has a pair for its optimizer, changes a field when it is built, and jits on its streams."""
+
+    shift: float = 1.0
+
+    def __post_init__(self):
+        object.__setattr__(self, "shift", self.shift / 2)
+
+    def _init_optimizer(self, state):
+        return state.replace(opt_state=optax.chain(*self.optimizer).init(state.params))
+
+    def _optimize(self, grads, state, loss):
+        return optax.chain(*self.optimizer).update(grads, state.opt_state)
+
+    def _step(self, state, batch):
+        x = batch["x"] + self.shift * noise(self.rng_streams, state.step)
+        return super()._step(state, batch | {"x": x})
+
+
+def test_unusual_subclasses_train_as_their_plain_steps_do():
+    for seed in 0, 1:
+        trainer = toys.trainer(
+            seed=seed,
+            trainstep=Unusual(optimizer=(optax.clip(1.0), optax.sgd(0.1))),
+            train_losses={"xent": JittedLoss(**toys.KEYS, weight=0.5)},
+        )
+        toys.assert_close(trainer.train()[0].params, by_plain_steps(trainer)[0].params)
+
+
 def test_what_a_run_returns_holds_nothing_of_the_trace():
     with jax.checking_leaks():
         _, aux = point(0, 0.01, 2, 0.5).train()
@@ -100,7 +143,7 @@ def test_what_a_run_returns_holds_nothing_of_the_trace():
 def lifted(function, *args):
     """The result of `function` with its numbers as an argument, and the program's text."""
     numbers = Numbers()
-    program = jax.jit(lambda packed, *x: numbers.lift(function, "", packed)(*x))
+    program = jax.jit(lambda packed, *x: Lifter(numbers, packed).function(function)(*x))
     text = program.lower(NUMBERS, *args).as_text()
     return program(numbers.packed(), *args), text
 
@@ -163,8 +206,9 @@ def test_numbers_that_find_no_room_stay_constants():
 def test_all_weights_share_the_numbers_of_their_optimizer():
     def words(count):
         params, numbers, adam = [jnp.ones(2)] * count, Numbers(), optax.adam(0.1)
-        update = lambda packed: numbers.lift(adam.update, "", packed)(params, adam.init(params))  # noqa: E731
-        jax.eval_shape(update, NUMBERS)
+        jax.eval_shape(
+            lambda x: Lifter(numbers, x).function(adam.update)(params, adam.init(params)), NUMBERS
+        )
         return numbers.packed()
 
     toys.assert_same_bits(words(20), words(1))
