@@ -39,6 +39,7 @@ OTHERS = {
     "microbatches": ("Temporary memory of a small GPT", "MB", ["<= 0.25"]),
     "saving": ("Stall for a save of 1 GB", "s", [""]),
     "tables": ("Loading a CSV of a million rows", "s", ["<= 2"]),
+    "merging": ("Evaluating RocAuc", "s", ["<= 12"]),
     "memory": ("Peak memory by length of run", "MB", [">= 0.9"]),
     "streaming": ("Peak memory by size of source", "MB", [">= 0.9"]),
 }

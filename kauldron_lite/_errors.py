@@ -8,7 +8,7 @@ import math
 import numbers
 import re
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -88,6 +88,29 @@ def require_positive(place: str, value: Any, *, or_zero: bool = False) -> None:
     if not (is_number and (0 < value < math.inf or (or_zero and value == 0))):
         kind = "a number of 0 or more" if or_zero else "a positive number"
         raise UserError(f"{place} must be {kind}, not {brief(value)}.")
+
+
+def require_within(place: str, value: Any, low: float = -math.inf, high: float = math.inf) -> None:
+    """Refuses a number outside these bounds, NaN included, and text in the place of a number.
+
+    Anything else passes: None, a traced value, or a config's reference that is yet to be resolved.
+    """
+    is_number = isinstance(value, numbers.Real)
+    if isinstance(value, str) or (is_number and not low <= value <= high):
+        bounds = f" of {low} or more" if high == math.inf else f" from {low} to {high}"
+        kind = "a number" + bounds * (low > -math.inf)
+        raise UserError(f"{place} must be {kind}, not {brief(value)}.")
+
+
+def require_sizes(owner: Any, *fields: str, least: int = 1) -> None:
+    """Refuses a field, or an item of a list or dict in it, that is a number but no such count."""
+    for field in fields:
+        value, place = getattr(owner, field), f"{type(owner).__name__}.{field}"
+        value = list(value.values()) if isinstance(value, Mapping) else value
+        is_list = isinstance(value, list | tuple)
+        for size in value if is_list else [value]:
+            if isinstance(size, numbers.Number | str):
+                require_count(f"Each of {place}" if is_list else place, size, least=least)
 
 
 def require_folder_name(kind: str, name: Any) -> None:

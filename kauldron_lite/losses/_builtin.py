@@ -10,7 +10,7 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
 from kauldron_lite import kontext
-from kauldron_lite._errors import UserError
+from kauldron_lite._errors import UserError, require_within
 from kauldron_lite.losses._loss import Loss, LossState
 from kauldron_lite.metrics import arrays
 
@@ -33,6 +33,15 @@ class _Local(Loss):
             return jnp.where(kept if x.ndim == kept.ndim else kept[..., 0], x, jnp.zeros_like(x))
 
         return jax.tree.map(clear, (args, kwargs))
+
+    def _require_two_keys(self, first: str, second: str) -> None:
+        key, other = getattr(self, first), getattr(self, second)
+        is_same = isinstance(key, str) and isinstance(other, str) and key == other
+        if is_same and key != kontext.REQUIRED and self.get_values.__module__ == __name__:
+            raise UserError(
+                f"{type(self).__name__} would compare {key!r} with itself. Give `{first}` and "
+                f"`{second}` different keys."
+            )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -59,6 +68,10 @@ class AbsoluteValue(_Local):
 class _Regression(_Local):
     preds: kontext.Key = kontext.REQUIRED
     targets: kontext.Key = kontext.REQUIRED
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_two_keys("preds", "targets")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -105,11 +118,24 @@ class NegativeCosineSimilarity(_Regression):
 
     eps: float = 1e-8
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_within("NegativeCosineSimilarity.eps", self.eps, 0)
+
     def get_values(self, preds: Any, targets: Any) -> jax.Array:
         preds, targets = arrays.same_shape(preds, targets)
+        if preds.shape[-1:] in ((), (1,)):
+            raise arrays.InputError(
+                "The last axis must hold vectors of two or more numbers: the cosine between two "
+                "single numbers has no gradient. For those, use L1 or L2."
+            )
         return -(self._direction(preds) * self._direction(targets)).sum(-1, keepdims=True)
 
     def _direction(self, vectors: jax.Array) -> jax.Array:
+        peak = jax.lax.stop_gradient(jnp.abs(vectors).max(-1, keepdims=True))
+        vectors /= jnp.where(
+            peak > 2.0**50, peak, 1
+        )  # An infinite length would give a cosine of 0.
         squares = jnp.square(vectors).sum(-1, keepdims=True)
         # The square root has no gradient at 0.
         return vectors / (jnp.sqrt(jnp.where(squares == 0, 1, squares)) + self.eps)
@@ -120,16 +146,23 @@ class _Classification(_Local):
     logits: kontext.Key = kontext.REQUIRED
     labels: kontext.Key = kontext.REQUIRED
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_two_keys("logits", "labels")
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SoftmaxCrossEntropy(_Classification):
-    """The cross-entropy against one-hot or soft `labels`, of the same shape as `logits`."""
+    """The cross-entropy against one-hot or soft `labels`; NaN if one is negative."""
 
     def get_values(self, logits: Any, labels: Any) -> jax.Array:
+        is_valid = arrays.are_shares(jnp.minimum(arrays.as_array(labels), 1))
         logits, labels = arrays.same_shape(logits, labels)
+        arrays.require_classes(logits, "SigmoidBinaryCrossEntropy")
         log_probs = jax.nn.log_softmax(logits)
         ruled_out = (labels == 0) & jnp.isneginf(log_probs)
-        return -(labels * jnp.where(ruled_out, 0, log_probs)).sum(-1, keepdims=True)
+        terms = labels * jnp.where(ruled_out, 0, log_probs)
+        return -jnp.where(is_valid, terms, jnp.nan).sum(-1, keepdims=True)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -139,6 +172,7 @@ class SoftmaxCrossEntropyWithIntLabels(_Classification):
     def get_values(self, logits: Any, labels: Any) -> jax.Array:
         logits = arrays.as_array(logits)
         labels = arrays.class_labels(labels, logits.shape)
+        arrays.require_classes(logits, "SigmoidBinaryCrossEntropy")
         is_half = logits.dtype in (jnp.bfloat16, jnp.float16)
         values = (_lean_cross_entropy if is_half else _cross_entropy)(logits, labels)
         return arrays.nan_outside_classes(values, labels, logits.shape[-1])
@@ -177,11 +211,9 @@ class Perplexity(SoftmaxCrossEntropyWithIntLabels):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SigmoidBinaryCrossEntropy(_Classification):
-    """The cross-entropy of each logit against its own label; NaN for an integer not 0 or 1."""
+    """The cross-entropy of each logit against its own label; NaN for a label outside 0 to 1."""
 
     def get_values(self, logits: Any, labels: Any) -> jax.Array:
         logits, targets = arrays.same_shape(logits, labels)
         values = targets * jax.nn.softplus(-logits) + (1 - targets) * jax.nn.softplus(logits)
-        if jnp.issubdtype(arrays.as_array(labels).dtype, jnp.integer):
-            return arrays.nan_outside_classes(values, targets, 2)
-        return values
+        return jnp.where(arrays.are_shares(labels), values, jnp.nan)

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import math
 import numbers
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, Self
@@ -71,6 +72,8 @@ class Loss(metrics.Metric):
         is_scalar = getattr(self.weight, "shape", None) == ()
         if not (is_scalar or isinstance(self.weight, numbers.Real) or callable(self.weight)):
             raise UserError(f"{name}.weight must be a number or a schedule, not {self.weight!r}.")
+        if isinstance(self.weight, numbers.Real) and not math.isfinite(self.weight):
+            raise UserError(f"{name}.weight must be finite, not {self.weight!r}.")
 
     @abc.abstractmethod
     def get_values(self, *args: Any, **kwargs: Any) -> Any:

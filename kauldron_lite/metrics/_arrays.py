@@ -1,5 +1,6 @@
 """Checks on the arrays that losses and metrics read, and arithmetic that loses no precision."""
 
+import numbers
 from typing import Any
 
 import jax
@@ -45,7 +46,30 @@ def class_labels(labels: Any, shape: tuple[int, ...]) -> jax.Array:
     column = (*shape[:-1], 1)
     if labels.shape not in (column, shape[:-1]):
         raise InputError(f"The labels must have the shape {column} or {shape[:-1]}.")
-    return labels.astype(jnp.int32).reshape(column)
+    return labels.astype(labels.dtype if labels.dtype == jnp.int64 else jnp.int32).reshape(column)
+
+
+def require_classes(logits: jax.Array, instead: str) -> None:
+    """Refuses one class, which is certain whatever its logit."""
+    if logits.shape[-1:] in ((), (0,), (1,)):
+        raise InputError(
+            "The logits need two or more classes on their last axis: with one, the result cannot "
+            f"depend on them. For a single logit, use {instead}."
+        )
+
+
+def has_top(logits: jax.Array) -> jax.Array:
+    """Whether each row `[..., 1]` predicts a class. `argmax` would name one even among NaNs."""
+    return ~(jnp.isnan(logits).any(-1, keepdims=True) | jnp.isneginf(logits).all(-1, keepdims=True))
+
+
+def are_shares(labels: Any) -> jax.Array:
+    """Whether each lies from 0 to 1, or as far outside as mixing labels in their type can round."""
+    labels = as_array(labels)
+    slack = 0.0
+    if jnp.issubdtype(labels.dtype, jnp.floating):
+        slack = max(2 * float(jnp.finfo(labels.dtype).eps), 1e-5)
+    return (as_float(labels) >= -slack) & (as_float(labels) <= 1 + slack)
 
 
 def nan_outside_classes(values: jax.Array, labels: jax.Array, num_classes: int) -> jax.Array:
@@ -53,10 +77,18 @@ def nan_outside_classes(values: jax.Array, labels: jax.Array, num_classes: int) 
     return jnp.where((labels >= 0) & (labels < num_classes), values, jnp.nan)
 
 
+def require_value_range(owner: Any, field: str) -> None:
+    """Refuses a field that is set, but not to two finite numbers in order."""
+    value = getattr(owner, field)
+    ends = list(value) if isinstance(value, list | tuple | np.ndarray) else [value]
+    is_known = all(isinstance(end, numbers.Number | str) for end in ends)  # No config's reference.
+    if is_known and not (len(ends) == 2 and -np.inf < ends[0] < ends[1] < np.inf):
+        place = f"{type(owner).__name__}.{field}"
+        raise UserError(f"{place} must be (low, high) with low < high, not {value!r}.")
+
+
 def to_unit_range(images: jax.Array, vrange: tuple[float, float]) -> jax.Array:
     """Maps the ends of `vrange` to 0 and 1."""
-    if np.shape(vrange) != (2,) or not vrange[0] < vrange[1]:
-        raise InputError(f"A value range must be (low, high) with low < high, not {vrange!r}.")
     return (images - vrange[0]) / (vrange[1] - vrange[0])
 
 

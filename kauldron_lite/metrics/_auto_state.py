@@ -90,7 +90,7 @@ def concat_field(*, axis: int = 0, **kwargs: Any) -> Any:
     """An array, or a tree of them, that is concatenated over the batches."""
     over_arrays = functools.partial(jax.tree.map, is_leaf=lambda x: isinstance(x, _Pieces))
     rule = _Rule(
-        merge=lambda first, second, _: over_arrays(_Pieces.of, first, second),
+        merge=lambda first, second, _: over_arrays(functools.partial(_append, axis), first, second),
         finalize=lambda value, _: over_arrays(lambda x: _concat(_Pieces.of(x).arrays, axis), value),
     )
     return _field(rule, **kwargs)
@@ -125,7 +125,7 @@ def _field(rule: _Rule, *, metadata: Any = None, **kwargs: Any) -> Any:
 
 
 class _Pieces(NamedTuple):
-    """Arrays that are joined once, at the end: joining at every merge takes quadratic time."""
+    """Arrays that are yet to be joined: joining all at every merge takes quadratic time."""
 
     arrays: list[Any]
 
@@ -135,6 +135,18 @@ class _Pieces(NamedTuple):
         for value in values:
             pieces += value.arrays if isinstance(value, cls) else [value]
         return cls(pieces)
+
+
+def _append(axis: int, first: Any, second: Any) -> _Pieces:
+    """Keeps each piece under half of the one before, so that a merge has few to look through."""
+    arrays = _Pieces.of(first, second).arrays
+    if not isinstance(second, _Pieces):
+        count, size = 1, np.size(second)
+        while count < len(arrays) and (before := np.size(arrays[-count - 1])) <= 2 * size:
+            count, size = count + 1, size + before
+        if count > 1:
+            arrays[-count:] = [_concat(arrays[-count:], axis)]
+    return _Pieces(arrays)
 
 
 def _backend(*arrays: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Metrics of classifiers. An unmasked label that names no class makes the result NaN."""
+"""Metrics of classifiers. An unmasked NaN, or label that names no class, makes the result NaN."""
 
 import dataclasses
 import itertools
@@ -10,14 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from kauldron_lite import kontext
-from kauldron_lite._errors import UserError, suggest
+from kauldron_lite._errors import UserError, require_sizes, suggest
 from kauldron_lite.metrics._arrays import (
     InputError,
     align_mask,
+    are_shares,
     as_array,
     as_float,
     class_labels,
+    has_top,
     nan_outside_classes,
+    require_classes,
     same_shape,
 )
 from kauldron_lite.metrics._auto_state import AutoState, concat_field
@@ -53,7 +56,9 @@ class Accuracy(Metric):
         else:
             logits = as_array(logits)
             labels = class_labels(labels, logits.shape)
+            require_classes(logits, "BinaryAccuracy")
             correct = logits.argmax(-1, keepdims=True) == labels
+            correct = jnp.where(has_top(logits), correct, jnp.nan)
             correct = nan_outside_classes(correct, labels, logits.shape[-1])
         return self.State.from_values(correct, mask=mask)
 
@@ -72,10 +77,13 @@ class Precision1(_OfLogits):
     State = AverageState
 
     def get_state(self, logits: Any, labels: Any, mask: Any = None) -> AverageState:
+        is_valid = are_shares(labels)
         logits, labels = same_shape(logits, labels)
+        require_classes(logits, "BinaryAccuracy")
         is_top = logits.argmax(-1, keepdims=True) == jnp.indices(logits.shape, sparse=True)[-1]
         hits = jnp.where(is_top, labels, 0).sum(-1, keepdims=True)
-        return self.State.from_values(hits, mask=mask)
+        is_valid = has_top(logits) & (is_valid | ~is_top).all(-1, keepdims=True)
+        return self.State.from_values(jnp.where(is_valid, hits, jnp.nan), mask=mask)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -86,7 +94,8 @@ class BinaryAccuracy(_OfLogits):
 
     def get_state(self, logits: Any, labels: Any, mask: Any = None) -> AverageState:
         logits, labels = same_shape(logits, labels)
-        correct = jnp.where((labels == 0) | (labels == 1), (logits > 0) == labels, jnp.nan)
+        is_valid = ((labels == 0) | (labels == 1)) & ~jnp.isnan(logits)
+        correct = jnp.where(is_valid, (logits > 0) == labels, jnp.nan)
         return self.State.from_values(correct, mask=mask)
 
 
@@ -105,6 +114,11 @@ class RocAuc(_OfLogits):
     def __post_init__(self) -> None:
         if (mode := self.multi_class_mode) not in ("ovr", "ovo"):
             raise UserError(f"RocAuc has no mode {mode!r}. {suggest(mode, ['ovr', 'ovo'])}")
+        require_sizes(self, "unique_labels", least=0)
+        if isinstance(labels := self.unique_labels, list | tuple) and len(set(labels)) < max(
+            len(labels), 2
+        ):
+            raise UserError(f"RocAuc.unique_labels must be two or more, each once, not {labels}.")
 
     @flax.struct.dataclass
     class State(AutoState["RocAuc"]):
@@ -122,8 +136,7 @@ class RocAuc(_OfLogits):
     def get_state(self, logits: Any, labels: Any, mask: Any = None) -> State:
         logits = as_float(logits)
         labels, count = class_labels(labels, logits.shape), logits.shape[-1]
-        if count < 2:
-            raise InputError("The logits need two or more classes.")
+        require_classes(logits, "the two logits [0, x]")
         if self.unique_labels is not None and not set(self.unique_labels) <= set(range(count)):
             raise InputError(f"unique_labels must lie between 0 and {count - 1}.")
         weights = align_mask(1 if mask is None else mask, labels.shape)
@@ -135,10 +148,8 @@ class RocAuc(_OfLogits):
         classes = present if self.unique_labels is None else list(self.unique_labels)
         if len(present) < 2 or not set(present) <= set(classes) & set(range(logits.shape[1])):
             return np.nan
-        logits = logits[:, classes].astype(np.float64)
-        with np.errstate(invalid="ignore"):
-            scores = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
-        if np.isnan(scores).any():
+        scores = _log_odds(logits[:, classes].astype(np.float64))
+        if np.isnan(scores).any() or np.isnan(logits).any():
             return np.nan
 
         def area(positive: int, rows: Any) -> float:
@@ -149,6 +160,16 @@ class RocAuc(_OfLogits):
             return float(np.mean([area(label, slice(None)) for label in present]))
         pairs = itertools.permutations(present, 2)
         return float(np.mean([area(a, (labels == a) | (labels == b)) for a, b in pairs]))
+
+
+def _log_odds(logits: np.ndarray) -> np.ndarray:
+    """Of each class in a softmax. They rank as its shares do, which round to 1 and so tie."""
+    with np.errstate(invalid="ignore"):
+        logits = logits - logits.max(axis=1, keepdims=True)
+        rest = np.sort(logits, axis=1)[:, :-1]  # In one order, so that equal rows round alike.
+        log_rest = np.logaddexp.reduce(rest, axis=1, keepdims=True)
+        others = np.log1p(np.exp(log_rest) - np.exp(logits), where=logits != 0, out=logits.copy())
+        return logits - np.where(logits == 0, log_rest, others)
 
 
 def _area(scores: np.ndarray, is_positive: np.ndarray, weights: np.ndarray) -> float:

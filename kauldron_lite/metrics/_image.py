@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from kauldron_lite import kontext
-from kauldron_lite._errors import require_count, require_positive
-from kauldron_lite.metrics._arrays import InputError, same_shape, to_unit_range
+from kauldron_lite._errors import require_count, require_positive, require_within
+from kauldron_lite.metrics._arrays import InputError, require_value_range, same_shape, to_unit_range
 from kauldron_lite.metrics._metric import Metric
 from kauldron_lite.metrics._state import AverageState
 
@@ -25,6 +25,9 @@ class _ImageMetric(Metric):
 
     State = AverageState
 
+    def __post_init__(self) -> None:
+        require_value_range(self, "in_vrange")
+
     def _unit_images(self, pred: Any, target: Any) -> tuple[jax.Array, jax.Array]:
         pred, target = same_shape(pred, target)
         if pred.ndim < 3:
@@ -37,6 +40,10 @@ class Psnr(_ImageMetric):
     """The mean of each image's peak signal-to-noise ratio, in decibels and at most `clip`."""
 
     clip: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_within("Psnr.clip", self.clip, 0)
 
     def get_state(self, pred: Any, target: Any, mask: Any = None) -> AverageState:
         pred, target = self._unit_images(pred, target)
@@ -54,6 +61,9 @@ class Ssim(_ImageMetric):
     k2: float = 0.03
 
     def __post_init__(self) -> None:
+        super().__post_init__()
+        require_within("Ssim.k1", self.k1, 0)
+        require_within("Ssim.k2", self.k2, 0)
         require_count("Ssim.filter_size", self.filter_size)
         require_positive("Ssim.filter_sigma", self.filter_sigma)
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from kauldron_lite import kontext
-from kauldron_lite._errors import UserError, suggest
+from kauldron_lite._errors import UserError, require_within, suggest
 from kauldron_lite.metrics._arrays import InputError, add, as_float, masked_sum, ratio
 from kauldron_lite.metrics._metric import Metric
 from kauldron_lite.metrics._state import AverageState
@@ -57,6 +57,8 @@ class Norm(Metric):
         if (kind := self.aggregation_type) not in (None, "average", "concat"):
             choices = suggest(kind, ["average", "concat"])
             raise UserError(f"Norm has no aggregation_type {kind!r}. {choices}")
+        if isinstance(self.ord, float):  # It may also be "fro".
+            require_within("Norm.ord", self.ord)
         if kind == "concat" and self.ord is not None and not 0 < self.ord < math.inf:
             raise UserError(f"Norm's 'concat' needs a finite ord above 0, not {self.ord}.")
 
@@ -84,6 +86,8 @@ class Norm(Metric):
             norms = jnp.linalg.norm(tensor, self.ord, self.axis, keepdims=True)
         else:
             raise InputError(f"The tensor has no axis {self.axis}.")
+        if self.ord == 0:  # It counts what is not 0, and would count a NaN.
+            norms = jnp.where(jnp.isnan(tensor).any(self.axis, keepdims=True), jnp.nan, norms)
         if self.aggregation_type == "concat":
             norms = norms ** (self.ord or 2)
         copies = jnp.float32(bool(_NOT_PER_EXAMPLE.match(str(self.tensor))))

@@ -43,7 +43,7 @@ class ConfusionMatrix(metrics.Metric):
     @flax.struct.dataclass
     class State(metrics.AutoState["ConfusionMatrix"]):
         counts: Any = metrics.sum_field()
-        strays: Any = metrics.sum_field()  # The weight of the labels that name no class.
+        strays: Any = metrics.sum_field()  # The weight of labels or logits that name no class.
 
         def matrix(self) -> np.ndarray:
             """The numbers in the picture."""
@@ -55,20 +55,23 @@ class ConfusionMatrix(metrics.Metric):
         def compute(self) -> np.ndarray:
             names = self.parent.class_names
             names = [str(name) for name in (range(len(self.counts)) if names is None else names)]
-            note = f"Unknown labels: {self.strays:g}" if self.strays else ""
+            note = f"Unknown or NaN: {self.strays:g}" if self.strays else ""
             return _draw(self.matrix(), names, self.parent.precision, note)[None]
 
     def get_state(self, logits: Any, labels: Any, sample_weight: Any = None) -> State:
         logits = arrays.as_array(logits)
         labels, size = arrays.class_labels(labels, logits.shape), logits.shape[-1]
+        arrays.require_classes(logits, "the two logits [0, x]")
         if size > _MAX_CLASSES:
             raise arrays.InputError(f"At most {_MAX_CLASSES} classes can be drawn, not {size}.")
         if self.class_names is not None and len(self.class_names) != size:
             raise arrays.InputError(f"There are {len(self.class_names)} names for {size} classes.")
         weights = arrays.align_mask(1 if sample_weight is None else sample_weight, labels.shape)
         rows = jnp.where((labels >= 0) & (labels < size), labels, size)
-        counts = jnp.zeros((size + 1, size)).at[rows, logits.argmax(-1, keepdims=True)].add(weights)
-        return self.State(counts=counts[:size], strays=counts[size].sum())
+        columns = jnp.where(arrays.has_top(logits), logits.argmax(-1, keepdims=True), size)
+        counts = jnp.zeros((size + 1, size + 1)).at[rows, columns].add(weights)
+        strays = counts[size].sum() + counts[:size, size].sum()
+        return self.State(counts=counts[:size, :size], strays=strays)
 
 
 def _draw(matrix: np.ndarray, names: list[str], precision: int, note: str) -> np.ndarray:

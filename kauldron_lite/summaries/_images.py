@@ -34,6 +34,8 @@ class _ImageSummary(metrics.Metric):
     def __post_init__(self) -> None:
         name = type(self).__name__
         require_count(f"{name}.num_images", self.num_images)
+        for field in vars(self).keys() & {"in_vrange", "vrange"}:
+            arrays.require_value_range(self, field)
         if self.cmap is not None and self.cmap not in _COLORMAPS:
             raise UserError(f"{name} has no cmap {self.cmap!r}. {suggest(self.cmap, _COLORMAPS)}")
 
@@ -43,7 +45,9 @@ class _ImageSummary(metrics.Metric):
         has_range: bool = metrics.static_field()
 
         def compute(self) -> np.ndarray:
-            images = np.nan_to_num(super().compute().images, posinf=1, neginf=0)
+            images = super().compute().images
+            top = images.max(where=np.isfinite(images), initial=1)
+            images = np.nan_to_num(images, posinf=top, neginf=0)
             if self.parent.cmap is None:
                 return images.clip(0, 1)
             if not self.has_range:
@@ -99,4 +103,6 @@ class ShowDifferenceImages(_ImageSummary):
     def get_state(self, images1: Any, images2: Any) -> metrics.State:
         arrays.same_shape(images1, images2)
         gap = self._first_images(images1, self.vrange) - self._first_images(images2, self.vrange)
-        return self.State(jnp.abs(gap).mean(-1, keepdims=True), has_range=self.vrange is not None)
+        gap = jnp.abs(gap).mean(-1, keepdims=True)
+        gap = jnp.where(jnp.isnan(gap), jnp.inf, gap)  # Black would say that the two agree.
+        return self.State(gap, has_range=self.vrange is not None)

@@ -139,7 +139,7 @@ CONTEXT = {
         (lambda: metrics.Norm(ord=np.inf, **GLOBAL), "finite ord"),
         (lambda: metrics.RocAuc(multi_class_mode="ova"), "no mode 'ova'"),
         (lambda: metrics.RocAuc(logits="b1", labels="b"), "two or more classes"),
-        (lambda: metrics.RocAuc(logits="bb", labels="b", unique_labels=[4]), "between 0 and 3"),
+        (lambda: metrics.RocAuc(logits="bb", labels="b", unique_labels=[0, 4]), "between 0 and 3"),
         (lambda: metrics.Psnr(pred="bb", target="bb"), "h, w, c"),
         (lambda: metrics.Psnr(pred="image", target="image", in_vrange=(1, 1)), "low < high"),
         (lambda: metrics.Ssim(pred="image", target="image"), "smaller than filter_size=11"),

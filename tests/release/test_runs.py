@@ -7,7 +7,17 @@ import pytest
 
 from tests.release import runs
 
-RECORDED = json.loads(pathlib.Path(runs.__file__).with_suffix(".json").read_text(encoding="utf-8"))
+
+def corrected(row):
+    """The release gave an accuracy for NaN logits. It is now NaN, as their loss is."""
+    for prefix in "", "train/":
+        if str(loss := row.get(f"{prefix}losses/xent")).lower() == "nan":
+            row[f"{prefix}metrics/accuracy"] = loss
+    return row
+
+
+TEXT = pathlib.Path(runs.__file__).with_suffix(".json").read_text(encoding="utf-8")
+RECORDED = json.loads(TEXT, object_hook=corrected)
 
 
 def assert_within_rounding(found, recorded, place="run"):
