@@ -18,6 +18,7 @@ from kauldron_lite._errors import (
     require_count,
     require_kind,
     require_optional_counts,
+    require_within,
     suggest,
 )
 from kauldron_lite._inherit import inherit
@@ -86,6 +87,9 @@ class Checkpointer(BaseCheckpointer):
             ("best_metric_path", str, "a name such as 'eval/losses/total'"),
         ):
             require_kind(f"Checkpointer.{name}", getattr(self, name), kind | None, example)
+        require_within("Checkpointer.save_interval_secs", self.save_interval_secs, 0)
+        kept_every = self.keep_time_interval or datetime.timedelta()
+        require_within("Checkpointer.keep_time_interval", kept_every.total_seconds(), 0)
         for step in self.save_on_steps or ():
             require_count("Each of Checkpointer.save_on_steps", step, least=0)
         require_choice("Checkpointer.best_mode", self.best_mode, ("max", "min"))

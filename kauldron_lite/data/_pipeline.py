@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import jax
 
-from kauldron_lite._errors import UserError, require_count, require_optional_counts
+from kauldron_lite._errors import UserError, require_count, require_optional_counts, require_sizes
 from kauldron_lite._inherit import Inheriting, inherit
 from kauldron_lite.data._arrays import as_batch
 from kauldron_lite.data._cursor import Epochs
@@ -32,6 +32,7 @@ class Pipeline(IterableDataset, Inheriting):
 
     def __post_init__(self) -> None:
         require_optional_counts(self, "batch_size", least=0)
+        require_sizes(self, "seed", least=0)
 
     @property
     def host_batch_size(self) -> int:

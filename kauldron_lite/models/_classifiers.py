@@ -7,7 +7,7 @@ import jax
 from flax import linen as nn
 
 from kauldron_lite import kontext
-from kauldron_lite._errors import UserError
+from kauldron_lite._errors import UserError, require_sizes, require_within
 from kauldron_lite.nn import Dropout
 
 
@@ -19,6 +19,11 @@ class Mlp(nn.Module):
     activation: Callable[[jax.Array], jax.Array] = nn.relu
     dropout: float = 0.0
     inputs: kontext.Key = kontext.REQUIRED
+
+    def __post_init__(self) -> None:
+        require_sizes(self, "hidden_sizes", "num_classes")
+        require_within("Mlp.dropout", self.dropout, 0, 1)
+        super().__post_init__()
 
     @nn.compact
     def __call__(self, inputs: jax.Array) -> dict[str, jax.Array]:
@@ -37,6 +42,11 @@ class ConvNet(nn.Module):
     num_classes: int = 10
     dropout: float = 0.0
     image: kontext.Key = kontext.REQUIRED
+
+    def __post_init__(self) -> None:
+        require_sizes(self, "channels", "hidden_sizes", "num_classes")
+        require_within("ConvNet.dropout", self.dropout, 0, 1)
+        super().__post_init__()
 
     @nn.compact
     def __call__(self, image: jax.Array) -> dict[str, jax.Array]:

@@ -11,7 +11,7 @@ import numpy as np
 from flax import linen as nn
 
 from kauldron_lite import kontext
-from kauldron_lite._errors import UserError, require_count
+from kauldron_lite._errors import UserError, require_count, require_within
 from kauldron_lite.models import _gpt2_layout
 from kauldron_lite.nn import Dropout
 from kauldron_lite.sharding import target_device
@@ -44,6 +44,7 @@ class Gpt2(nn.Module):
     def __post_init__(self) -> None:
         for name in _gpt2_layout.SIZES:
             require_count(f"Gpt2.{name}", getattr(self, name))
+        require_within("Gpt2.dropout", self.dropout, 0, 1)
         if self.hidden_size % self.num_heads:
             raise UserError(f"{self.num_heads} heads do not divide hidden_size={self.hidden_size}.")
         super().__post_init__()
@@ -60,7 +61,10 @@ class Gpt2(nn.Module):
         embed = functools.partial(nn.Embed, features=self.hidden_size, embedding_init=init)
         words = embed(self.vocab_size, promote_dtype=_keep_gradients_apart, name="wte")
         places = embed(self.max_length, name="wpe")
-        x = words(tokens) + places(start + jnp.arange(tokens.shape[1]))
+        positions = start + jnp.arange(tokens.shape[1])
+        # A lookup would count a negative index from the end, and a full cache would overwrite.
+        is_known = (tokens >= 0) & (positions >= 0) & (positions < (cache_size or self.max_length))
+        x = jnp.where(is_known[..., None], words(tokens) + places(positions), jnp.nan)
         x = _drop(x, self.dropout)
         # The residual stream keeps the type of the weights. Each branch is in `dtype` throughout.
         dtype, out_std = _compute_dtype(), _STD / (2 * self.num_layers) ** 0.5

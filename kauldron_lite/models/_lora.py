@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import logging
 import pathlib
 import re
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from kauldron_lite._errors import UserError, require_count, require_positive, su
 from kauldron_lite._hub import read_json
 from kauldron_lite.nn import Wrapper, is_adapter
 
+_log = logging.getLogger(__name__)
 _DENSE_CALLS = (inspect.unwrap(nn.Dense.__call__), inspect.unwrap(nn.DenseGeneral.__call__))
 _OWN_LAYOUTS = ("adapters", "merged")
 
@@ -86,11 +88,20 @@ class Lora(Wrapper):
     def merge(self, params: Any) -> dict[str, Any]:
         """Weights for `model` alone, with each adapter added to its kernel."""
         flat = traverse_util.flatten_dict(jax.tree.map(np.asarray, params))
+        lost = whole = 0.0
         for layer in [path[:-2] for path in flat if path[-2:] == ("lora", "a")]:
             a, b = (flat.pop((*layer, "lora", name)).astype(np.float32) for name in "ab")
             kernel = flat[*layer, "kernel"]
             change = self.alpha / a.shape[-1] * (a @ b).reshape(kernel.shape)
             flat[*layer, "kernel"] = (kernel + change).astype(kernel.dtype)
+            lost += np.square(flat[*layer, "kernel"].astype(float) - kernel - change).sum()
+            whole += np.square(change).sum()
+        if whole and (share := (lost / whole) ** 0.5) > 0.25:
+            _log.warning(
+                "Merging rounds %.0f%% of the adapters' change away, in the type of the weights. "
+                "Keep the adapters apart, or cast the weights to float32 first.",
+                100 * share,
+            )
         return traverse_util.unflatten_dict(flat)
 
     @property

@@ -8,6 +8,7 @@ from flax import linen as nn
 
 from kauldron_lite import kontext
 from kauldron_lite._errors import UserError, require_count, require_optional_counts
+from kauldron_lite.metrics import arrays
 from kauldron_lite.nn import set_train_property
 
 
@@ -15,6 +16,7 @@ class Sampler(nn.Module):
     """Continues each row of `prompt`, and gives both as `tokens`. It takes the model's weights.
 
     The random numbers come from the stream "sample" or, if there is none, are always the same.
+    Where the logits name no token, as NaNs do not, the token is −1.
 
     Attributes:
         model: A `Gpt2`, a `Lora` around one, or any model that is called as they are.
@@ -48,7 +50,9 @@ class Sampler(nn.Module):
             preds, cache = model.apply(
                 weights | cache, tokens, start=position, cache_size=end - 1, mutable=["cache"]
             )
-            token = self._draw(preds["logits"][:, -1], jax.random.fold_in(rng, position))
+            logits = preds["logits"][:, -1]
+            token = self._draw(logits, jax.random.fold_in(rng, position))
+            token = jnp.where(arrays.has_top(logits)[:, 0], token, -1)
             return (token[:, None], cache), token
 
         with set_train_property(False):
@@ -60,7 +64,10 @@ class Sampler(nn.Module):
     def _draw(self, logits: jax.Array, rng: jax.Array) -> jax.Array:
         if self.temperature == 0:
             return logits.argmax(-1)
-        logits = logits.astype(jnp.float32) / self.temperature
+        logits = logits.astype(jnp.float32)
+        if self.temperature < 1e-3:  # Else large logits overflow, and so tie.
+            logits -= logits.max(-1, keepdims=True)
+        logits /= max(self.temperature, 1e-30)
         if self.top_k is None or self.top_k >= logits.shape[-1]:
             return jax.random.categorical(rng, logits)
         logits, tokens = jax.lax.top_k(logits, self.top_k)

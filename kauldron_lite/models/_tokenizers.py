@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import json
 import os
 from collections.abc import Sequence
@@ -35,10 +36,12 @@ class Tokenize(_Tokenizer):
 
 
 class Detokenize(_Tokenizer):
-    """The opposite of `Tokenize`."""
+    """The opposite of `Tokenize`. Negative tokens, which name none, show as U+FFFD."""
 
     def __call__(self, tokens: Sequence[int]) -> str:
-        return self._tokenizer.decode([int(token) for token in tokens], skip_special_tokens=False)
+        decode = functools.partial(self._tokenizer.decode, skip_special_tokens=False)
+        runs = itertools.groupby(map(int, tokens), lambda token: token >= 0)
+        return "".join(decode(list(run)) if is_valid else "\ufffd" for is_valid, run in runs)
 
 
 @functools.cache

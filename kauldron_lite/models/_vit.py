@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 
 from kauldron_lite import kontext
-from kauldron_lite._errors import UserError, suggest
+from kauldron_lite._errors import UserError, require_sizes, suggest
 
 _MODES = ("gap", "cls_token", "cls_token_forced")
 _SIZES = ("hidden_size", "num_layers", "num_heads", "mlp_size")
@@ -46,6 +46,11 @@ class VitEncoder(nn.Module):
     cls_token_init: Callable[..., jax.Array] = nn.initializers.zeros
     encoder_norm: nn.Module | None = nn.RMSNorm()
     image: kontext.Key = kontext.REQUIRED
+
+    def __post_init__(self) -> None:
+        require_sizes(self, "num_heads", "hidden_size", "patch_size", "mlp_size")
+        require_sizes(self, "num_layers", least=0)
+        super().__post_init__()
 
     @classmethod
     def from_spec(cls, *sizes: Any, **fields: Any) -> Self:
@@ -91,6 +96,10 @@ class Vit(nn.Module):
     init_head_bias: Callable[..., jax.Array] = nn.initializers.zeros
     mode: Literal["gap", "cls_token", "cls_token_forced"] = "gap"
     image: kontext.Key = kontext.REQUIRED
+
+    def __post_init__(self) -> None:
+        require_sizes(self, "num_classes")
+        super().__post_init__()
 
     @nn.compact
     def __call__(self, image: jax.Array) -> dict[str, jax.Array]:

@@ -8,7 +8,7 @@ import jax
 from flax import linen as nn
 from flax.core import FrozenDict
 
-from kauldron_lite._errors import UserError
+from kauldron_lite._errors import UserError, require_sizes, require_within
 from kauldron_lite.nn._mode import train_property
 
 
@@ -18,6 +18,7 @@ class Dropout(nn.Dropout):
     is_training = train_property()
 
     def __post_init__(self) -> None:
+        require_within("Dropout.rate", self.rate, 0, 1)
         if self.deterministic is not None:
             raise UserError(
                 "kd.nn.Dropout takes no `deterministic`: it follows kd.nn.set_train_property."
@@ -41,6 +42,10 @@ class Rearrange(nn.Module):
     pattern: str
     axes_lengths: Mapping[str, int] = FrozenDict()
 
+    def __post_init__(self) -> None:
+        require_sizes(self, "axes_lengths")
+        super().__post_init__()
+
     def __call__(self, tensor: jax.Array) -> jax.Array:
         return einops.rearrange(tensor, self.pattern, **self.axes_lengths)
 
@@ -51,6 +56,10 @@ class Reduce(nn.Module):
     pattern: str
     reduction: Literal["min", "max", "sum", "mean", "prod"]
     axes_lengths: Mapping[str, int] = FrozenDict()
+
+    def __post_init__(self) -> None:
+        require_sizes(self, "axes_lengths")
+        super().__post_init__()
 
     def __call__(self, tensor: jax.Array) -> jax.Array:
         return einops.reduce(tensor, self.pattern, self.reduction, **self.axes_lengths)

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from etils import epath
 
 from kauldron_lite import kontext
-from kauldron_lite._errors import import_extra
+from kauldron_lite._errors import import_extra, require_within
 from kauldron_lite._files import replace_file
 from kauldron_lite._paths import as_path
 from kauldron_lite.writers._base import WriterBase
@@ -82,6 +82,10 @@ class _TrackerWriter(WriterBase):
 
     name: str | None = None
     timeout: float = 60.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_within(f"{type(self).__name__}.timeout", self.timeout, 0)
 
     def write_scalars(self, step: int, scalars: Mapping[str, Any]) -> None:
         row = {f"{self.collection}/{tag}": x for tag, x in as_numbers(scalars).items()}

@@ -88,7 +88,7 @@ def test_value_range_can_invert_and_give_integers():
     inverted = data.ValueRange(key="x", in_vrange=(0, 1), vrange=(1, 0))
     assert inverted.map(x)["x"].tolist() == [1, 0.5, 0, 0]
     to_bytes = data.ValueRange(key="x", in_vrange=(0, 1), vrange=(0, 255), dtype=np.uint8)
-    assert to_bytes.map(x)["x"].tolist() == [0, 127, 255, 255]
+    assert to_bytes.map(x)["x"].tolist() == [0, 128, 255, 255]
 
 
 def test_elements_reads_a_string_as_one_name():

@@ -50,6 +50,8 @@ class _Keyed:
         if not (isinstance(key, Iterable) and key):
             raise UserError(f"{type(self).__name__}.key must name a field or several, not {key!r}.")
         targets = dict(key) if isinstance(key, Mapping) else {name: name for name in key}
+        if len(set(targets.values())) < len(targets):
+            raise UserError(f"{type(self).__name__}.key gives two results one name: {targets}.")
         object.__setattr__(self, "key", targets)
 
     def _update(self, example: Any, change: Callable[[Any], Any]) -> dict[str, Any]:

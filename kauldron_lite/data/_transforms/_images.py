@@ -1,15 +1,18 @@
 """Resizing, cropping and flipping. An image has the shape `[..., height, width, channels]`."""
 
 import dataclasses
+import logging
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from kauldron_lite._errors import UserError, require_count
+from kauldron_lite._errors import UserError, require_count, require_sizes
 from kauldron_lite.data._transforms._base import ColumnTransform, ElementWiseRandomTransform
 from kauldron_lite.data._transforms._resample import method_name, resize
+
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -67,6 +70,10 @@ class CenterCrop(ColumnTransform):
 
     shape: Sequence[int | None]
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_sizes(self, "shape")
+
     def _map_column(self, column: np.ndarray) -> np.ndarray:
         axes = _crop_axes(self, column.shape[1:])
         return column[:, *(slice(spare // 2, spare // 2 + size) for size, spare in axes)]
@@ -77,6 +84,10 @@ class RandomCrop(ElementWiseRandomTransform):
     """Cuts `shape` out at a random place. None keeps an axis whole."""
 
     shape: Sequence[int | None]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_sizes(self, "shape")
 
     def random_map_element(self, element: Any, rng: np.random.Generator) -> Any:
         axes = _crop_axes(self, np.shape(element))
@@ -113,7 +124,8 @@ class InceptionCrop(ElementWiseRandomTransform):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        method_name(self.resize_method)
+        if method_name(self.resize_method) != "bilinear" and self.resize_size is None:
+            _log.warning("InceptionCrop.resize_method has no effect without a resize_size.")
         if self.resize_size is not None:
             _require_size("InceptionCrop.resize_size", self.resize_size)
         if np.shape(areas := self.area_range) != (2,) or not 0 < areas[0] <= areas[1] <= 1:
@@ -129,7 +141,7 @@ class InceptionCrop(ElementWiseRandomTransform):
         resized = resize(box, self.resize_size, self.resize_method, antialias=False)
         if box.dtype.kind in "iu" and resized.dtype != box.dtype:
             resized = resized.round().clip(np.iinfo(box.dtype).min, np.iinfo(box.dtype).max)
-        return resized.astype(box.dtype)
+        return resized > 0.5 if box.dtype == bool else resized.astype(box.dtype)
 
     def _draw_size(self, height: int, width: int, rng: np.random.Generator) -> tuple[int, int]:
         least, most = (fraction * height * width for fraction in self.area_range)
