@@ -59,6 +59,12 @@ class ConfigDict(ml_collections.ConfigDict):
         """Reads what `to_json` wrote. Nothing is imported until the config is resolved."""
         return _json.from_json(text, new_config=ConfigDict, new_name=Name)
 
+    def __call__(self, /, *args: Any, **kwargs: Any) -> "ConfigDict":
+        """Calls what this call gives, as in `optax.inject_hyperparams(optax.sgd)(0.1)`."""
+        if not _nodes.is_call(self):
+            raise UserError(f"A dict in a config cannot be called: {self!r:.80}")
+        return Name(_nodes.CALL)(self, *args, **kwargs)
+
     def __getattribute__(self, name: str) -> Any:
         if not name.startswith("_") and name in self:
             return self[name]

@@ -10,7 +10,7 @@ from typing import Any
 
 from kauldron_lite._inherit import is_inherited
 from kauldron_lite.konfig import _nodes
-from kauldron_lite.konfig._nodes import QUALNAME, positions, short_name
+from kauldron_lite.konfig._nodes import QUALNAME, positions
 
 _LINE_LENGTH = 72
 _MAX_ITEMS = 100
@@ -95,7 +95,8 @@ def _leaf(value: Any) -> str:
 def _call_parts(call: Any) -> tuple[str, list[tuple[str, Any]], str]:
     """A constructor call's opening, its labelled arguments and its closing."""
     fields = _nodes.children(call)
-    name, args = short_name(fields.pop(QUALNAME)), [("", fields.pop(k)) for k in positions(call)]
+    name, args = _nodes.callee_name(call), [("", fields.pop(k)) for k in positions(call)]
+    fields = {key: value for key, value in fields.items() if key not in (QUALNAME, "0")}
     return f"{name}(", args + [(f"{key}=", value) for key, value in fields.items()], ")"
 
 

@@ -12,6 +12,9 @@ from kauldron_lite import kontext
 QUALNAME = "__qualname__"
 """The field of a constructor call that names the callee, as `module:attribute`."""
 
+CALL = "operator:call"
+"""The callee of `f(a)(b)`. Its field "0" is `f(a)`, and the rest are the second arguments."""
+
 
 class Deferred:
     """Base of what stands in for a value until the config is resolved."""
@@ -29,6 +32,10 @@ def is_dict(node: Any) -> bool:
 
 def is_call(node: Any) -> bool:
     return is_dict(node) and QUALNAME in node
+
+
+def calls_a_result(node: Any) -> bool:
+    return is_call(node) and node[QUALNAME] == CALL and "0" in node
 
 
 def is_sequence(node: Any) -> bool:
@@ -112,7 +119,13 @@ def place(path: tuple[Any, ...]) -> str:
 
 def positions(call: Any) -> list[str]:
     """The fields of a constructor call that are its positional arguments."""
-    return sorted((key for key in call if str(key).isdecimal()), key=int)
+    keys = sorted((key for key in call if str(key).isdecimal()), key=int)
+    return keys[1:] if calls_a_result(call) else keys
+
+
+def callee_name(call: Any) -> str:
+    """What is called, as a config spells it."""
+    return repr(children(call)["0"]) if calls_a_result(call) else short_name(call[QUALNAME])
 
 
 def short_name(qualname: str) -> str:

@@ -13,7 +13,7 @@ from kauldron_lite.konfig._imports import import_name
 from kauldron_lite.konfig._literals import FlagText, declared_types, parse
 from kauldron_lite.konfig._nodes import QUALNAME, place, positions
 from kauldron_lite.konfig._refs import evaluate
-from kauldron_lite.konfig._resolve import blame, keywords_of
+from kauldron_lite.konfig._resolve import blame, keywords_of, resolve
 
 _Path = tuple[Any, ...]
 
@@ -103,6 +103,9 @@ def _current(value: Any) -> Any:
 
 def _callee(node: Any, path: _Path) -> Any:
     """What declares the fields of `node`, if anything does."""
+    if _nodes.calls_a_result(node):
+        with blame(path):
+            return resolve(node["0"])
     if _nodes.is_call(node):
         with blame(path):
             callee = import_name(node[QUALNAME])

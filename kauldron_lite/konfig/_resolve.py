@@ -11,7 +11,7 @@ from kauldron_lite.konfig import _nodes
 from kauldron_lite.konfig._config import Name
 from kauldron_lite.konfig._imports import import_name
 from kauldron_lite.konfig._json import Description
-from kauldron_lite.konfig._nodes import QUALNAME, place, positions, short_name
+from kauldron_lite.konfig._nodes import QUALNAME, place, positions
 from kauldron_lite.konfig._refs import Placeholder, evaluate
 
 _Path = tuple[Any, ...]
@@ -71,6 +71,8 @@ class _Resolver:
         fields = _nodes.children(node)
         with blame(path):
             callee = import_name(fields.pop(QUALNAME))
+        if _nodes.calls_a_result(node):
+            callee = self.value(fields.pop("0"), (*path, 0))
         _check_arguments(callee, node, path)
         unresolved = getattr(callee, "__konfig_resolve_exclude_fields__", ())
         kwargs = {
@@ -112,13 +114,13 @@ def keywords_of(callee: Any) -> dict[str, inspect.Parameter]:
 
 
 def _check_arguments(callee: Any, call: Any, path: _Path) -> None:
-    name = short_name(call[QUALNAME])
+    name = _nodes.callee_name(call)
     if not callable(callee):
         raise UserError(f"{place(path)}: {name} cannot be called. Leave out the parentheses.")
     if (signature := signature_of(callee)) is None:
         return
     args = positions(call)
-    kwargs = {key: None for key in call if key != QUALNAME and key not in args}
+    kwargs = {key: None for key in call if key != QUALNAME and not str(key).isdecimal()}
     if not any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
         for key in kwargs:
             if key not in signature.parameters:
