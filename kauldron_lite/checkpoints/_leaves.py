@@ -53,13 +53,19 @@ def require_fit(saved: Mapping[str, Spec], targets: Mapping[str, Any], problem: 
         if name not in saved:
             hint = suggest(name, unused) if unused else ""
             lines.append(f"{name} is not in the checkpoint. {hint}".strip())
-        elif (spec := spec_of(name, target))[:2] != saved[name][:2]:
+        elif (spec := spec_of(name, target))[:2] != _as_read(name, saved[name], spec)[:2]:
             lines.append(f"{name} is {saved[name]} in the checkpoint, but {spec} here.")
     lines += [f"{name} is only in the checkpoint." for name in unused]
     if len(lines) > _MAX_LISTED:
         lines[_MAX_LISTED:] = [f"{len(lines) - _MAX_LISTED} more leaves differ."]
     if lines:
         raise CheckpointError("\n  ".join([problem, *lines]))
+
+
+def _as_read(name: str, saved: Spec, target: Spec) -> Spec:
+    """Format 1 and Kauldron keep the optimizer's state in the type of 16-bit weights."""
+    is_widened = saved.dtype in ("bfloat16", "float16") and target.dtype == "float32"
+    return saved._replace(dtype="float32") if is_widened and name.startswith("opt_state") else saved
 
 
 def encode(leaf: Any, spec: Spec) -> Any:
@@ -86,6 +92,8 @@ def decode(array: Any, spec: Spec, target: Any) -> Any:
         array = jax.random.key_data(keys)
     elif array is None:
         array = np.zeros(spec.shape, spec.dtype)
+    if spec.dtype in ("bfloat16", "float16"):
+        array = array.astype(target.dtype)
     if isinstance(target, jax.Array | jax.ShapeDtypeStruct):
         array = jax.device_put(array, None if place is np.ndarray else place)
         return jax.random.wrap_key_data(array, impl=spec.key_impl) if spec.key_impl else array

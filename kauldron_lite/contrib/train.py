@@ -105,6 +105,7 @@ class MultiTrainStep(TrainStep):
     update_every: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if not isinstance(self.update_every, Mapping):
             raise UserError("update_every takes periods by name, such as {'generator': 5}.")
         for name, period in self.update_every.items():

@@ -49,6 +49,7 @@ class Progress:
         epochs_begun: How many epochs have had their `on_epoch_begin`.
         saved_steps: Every step that was saved, so that a watching job can name what it missed.
         callbacks: Each callback's encoded `state_dict`, by name, as of the last save.
+        hyperparams: The optimizer's injected settings as the config gave them, by path.
         data_kind: The `Stream.kind` that `cursor` belongs to. It is not saved.
     """
 
@@ -61,6 +62,7 @@ class Progress:
     epoch_loss: EpochLoss = EpochLoss()
     saved_steps: tuple[int, ...] = ()
     callbacks: dict[str, Json] = dataclasses.field(default_factory=dict)
+    hyperparams: dict[str, Json] = dataclasses.field(default_factory=dict)
     data_kind: str | None = None
 
     @classmethod
@@ -100,6 +102,7 @@ class Progress:
                 "epoch_loss": epoch.total,
                 "saved_steps": list(self.saved_steps),
                 "callbacks": self.callbacks,
+                "hyperparams": self.hyperparams,
             }
         }
 
@@ -127,6 +130,7 @@ class Progress:
             epoch_loss=EpochLoss(x["epoch_steps"], x["epoch_count"], x["epoch_loss"]),
             saved_steps=tuple(x["saved_steps"]),
             callbacks=x["callbacks"],
+            hyperparams=x.get("hyperparams", {}),
         )
 
 

@@ -10,6 +10,7 @@ from kauldron_lite.loop._executor import copy_of, placed_like
 from kauldron_lite.loop._job import Job
 from kauldron_lite.loop._snapshot import Progress, Snapshot, is_format_1
 from kauldron_lite.loop._workdir import Workdir
+from kauldron_lite.optim import follow_config
 from kauldron_lite.state import NoopTransform, TrainState, progress_of
 from kauldron_lite.step import TrainStep, require_same_specs, specs_of
 
@@ -18,9 +19,12 @@ _log = logging.getLogger(__name__)
 
 def find_snapshot(job: Job, given: TrainState | None) -> Snapshot:
     """Changes no file but those that a killed save has left."""
-    if given is not None:
-        return _in_hand(job, given)
-    return _latest_checkpoint(job) or _first(job)
+    snapshot = (_latest_checkpoint(job) or _first(job)) if given is None else _in_hand(job, given)
+    state, progress = snapshot.state, snapshot.progress
+    opt_state, progress.hyperparams = follow_config(
+        job.trainstep.optimizer, state.params, state.opt_state, progress.hyperparams
+    )
+    return snapshot._replace(state=state.replace(opt_state=opt_state))
 
 
 def _first(job: Job) -> Snapshot:

@@ -1,12 +1,16 @@
 """Weight decay towards the starting point, for fine-tuning."""
 
+import logging
+import numbers
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from kauldron_lite._errors import UserError
+from kauldron_lite._errors import UserError, require_within
+
+_log = logging.getLogger(__name__)
 
 
 class DecayToInitState(NamedTuple):
@@ -20,6 +24,12 @@ def decay_to_init(
 
     Like `optax.add_decayed_weights`, it goes before the learning rate in a chain.
     """
+    require_within("decay_to_init's weight_decay", weight_decay)
+    if isinstance(weight_decay, numbers.Real) and float(weight_decay) < 0:
+        _log.warning(
+            "decay_to_init's weight_decay is negative. Before the learning rate in a chain, that "
+            "pushes the weights away from their start."
+        )
 
     def init(params: Any) -> DecayToInitState:
         # Copies, since the step donates the weights.

@@ -1,6 +1,7 @@
 """A moving average of the weights, kept in the optimizer's state and used in evaluation."""
 
 import dataclasses
+import logging
 import numbers
 from typing import Any, NamedTuple
 
@@ -9,9 +10,12 @@ import jax.numpy as jnp
 import optax
 
 from kauldron_lite import kontext
-from kauldron_lite._errors import UserError, suggest
+from kauldron_lite._errors import UserError, require_within, suggest
+from kauldron_lite.optim._float32 import widened
 from kauldron_lite.optim._masks import is_masked
 from kauldron_lite.state import InitTransform, TrainState
+
+_log = logging.getLogger(__name__)
 
 
 class EmaParamsState(NamedTuple):
@@ -27,14 +31,15 @@ def ema_params(
     Args:
         decay: The share of the old average that an update keeps.
         debias: Whether update `n` caps `decay` at `(1 + n) / (10 + n)`, to forget the start sooner.
-        accumulator_dtype: The average's type; by default each weight's own.
+        accumulator_dtype: The average's type; by default each weight's own, but at least float32.
     """
-    if isinstance(decay, numbers.Real) and not 0 <= decay <= 1:
-        raise UserError(f"ema_params' decay must be from 0 to 1, not {decay!r}.")
+    require_within("ema_params' decay", decay, 0, 1)
+    if accumulator_dtype is not None:
+        _check_accumulator(jnp.dtype(accumulator_dtype), decay)
 
     def init(params: Any) -> EmaParamsState:
         # Copies, since the step donates the weights.
-        average = jax.tree.map(lambda weight: jnp.array(weight, accumulator_dtype), params)
+        average = jax.tree.map(lambda weight: jnp.array(weight, accumulator_dtype), widened(params))
         return EmaParamsState(jnp.zeros((), jnp.int32), average)
 
     def update(updates: Any, state: Any, params: Any = None, **_: Any) -> tuple[Any, Any]:
@@ -51,6 +56,17 @@ def ema_params(
         return updates, EmaParamsState(count, average)
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _check_accumulator(dtype: Any, decay: Any) -> None:
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        raise UserError(f"ema_params' accumulator_dtype must be a type of floats, not {dtype}.")
+    if dtype.itemsize < 4 and isinstance(decay, numbers.Real) and 0 < float(decay) < 1:
+        _log.warning(
+            "ema_params: an average in %s stops moving once it is within about %.2g%% of the "
+            "weights. Leave out accumulator_dtype to keep it in float32.",
+            *(dtype, 50 * float(jnp.finfo(dtype).eps) / (1 - float(decay))),
+        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,12 +1,16 @@
 """What can be told of a step by shapes alone."""
 
 import dataclasses
+import logging
+import re
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from kauldron_lite import kontext
 from kauldron_lite._errors import UserError
 from kauldron_lite._types import Batch
 from kauldron_lite.data import (
@@ -16,10 +20,13 @@ from kauldron_lite.data import (
     require_batch_size,
     without_text,
 )
-from kauldron_lite.state import Context, TrainState
+from kauldron_lite.optim import is_half
+from kauldron_lite.state import Context, TrainState, by_tag
 from kauldron_lite.step._chunk import equations
 from kauldron_lite.step._train_step import Backward, TrainStep
 from kauldron_lite.step._trees import specs_of
+
+_log = logging.getLogger(__name__)
 
 
 def batch_spec_of(step: TrainStep, ds: Pipeline) -> Batch:
@@ -58,6 +65,25 @@ def require_losses(step: TrainStep) -> None:
     """Refuses a plain step with nothing to minimise."""
     if not (step.aux.losses or step._is_customised):
         raise UserError("train_losses is empty. Add one, such as {'l2': kd.losses.L2(...)}.")
+
+
+def warn_of_lost_updates(step: TrainStep, state: TrainState) -> None:
+    """Warns of a loss that reads only the data, and of trained weights that round coarsely."""
+    for tag, loss in by_tag("losses", step.aux.losses).items():
+        keys = set(jax.tree.leaves(kontext.get_keypaths(loss))) - {"step"}
+        if keys and all(re.match(r"batch\b", str(key)) for key in keys):
+            _log.warning("%s reads only the batch, so it trains nothing. Give it `preds`.", tag)
+    if not any(map(is_half, jax.tree.leaves(state.params))):
+        return
+    trained = step._beside(state.params)._in_use(state.params, state)
+    for key, spec in kontext.flatten_with_path(trained, prefix="params").items():
+        if is_half(spec):
+            _log.warning(
+                "`%s` is trained in %s, where an update below about 1/%d of a weight is rounded "
+                "away. Keep trained weights in float32: precision=%r without param_dtype does.",
+                *(key, spec.dtype, 2 / float(jnp.finfo(spec.dtype).eps), str(spec.dtype)),
+            )
+            return
 
 
 def require_backward(step: TrainStep, state: TrainState, batch: Batch) -> None:

@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import optax
 from jax.experimental import checkify
 
-from kauldron_lite._errors import UserError
+from kauldron_lite._errors import UserError, require_sizes
 from kauldron_lite._inherit import Inheriting, inherit
 from kauldron_lite._types import Batch, Params, PyTree
 from kauldron_lite.data import without_text
 from kauldron_lite.losses import total_loss
 from kauldron_lite.nn import set_train_property
+from kauldron_lite.optim import in_float32, is_half
 from kauldron_lite.sharding import ShardingStrategy
 from kauldron_lite.state import (
     AuxiliariesState,
@@ -73,6 +74,9 @@ class TrainStep(Inheriting):
     aux: Auxiliaries = dataclasses.field(default_factory=Auxiliaries)
     _deterministic: bool = dataclasses.field(default=inherit("setup.deterministic"), repr=False)
 
+    def __post_init__(self) -> None:
+        require_sizes(self, "num_microbatches")
+
     def init(
         self,
         elem_spec: Batch,
@@ -96,7 +100,7 @@ class TrainStep(Inheriting):
         if not skip_transforms:
             state = self._init_transform(state)
         if self.optimizer is not None and not skip_optimizer:
-            state = sharded(self._init_optimizer)(state)
+            state = sharded(self._beside(state.params)._init_optimizer)(state)
         if not skip_transforms:
             state = self._init_transform_after_optimizer(state)
         return state
@@ -188,6 +192,11 @@ class TrainStep(Inheriting):
     def _init_optimizer(self, state: TrainState) -> TrainState:
         return state.replace(opt_state=self.optimizer.init(state.params))
 
+    def _beside(self, params: Params) -> Self:
+        """This step, with its optimizer in float32 even if some of these weights are not."""
+        has_half = any(map(is_half, jax.tree.leaves(params)))
+        return self.replace(optimizer=in_float32(self.optimizer)) if has_half else self
+
     def _variables(self, elem_spec: Batch, method: str | None) -> tuple[Params, PyTree]:
         """New parameters and collections, still in their boxes of partitioning metadata."""
         leaves, structure = jax.tree.flatten(elem_spec)
@@ -240,9 +249,10 @@ class TrainStep(Inheriting):
         shardings = self.sharding.batch_shardings(specs_of(batch))
         return jax.lax.with_sharding_constraint(batch, shardings)
 
-    def _propose(self, state: TrainState, batch: Batch, step: Any = None) -> Update:
-        """Runs the update, or `step` in its place, on the mesh and in the run's precision."""
-        step = step or (self._via_step if self._replaces_step else self._step)
+    def _propose(self, state: TrainState, batch: Batch, *, plain: bool = False) -> Update:
+        """Runs the update, with `plain` always `_step`, on the mesh and in the run's precision."""
+        own = self._beside(state.params)
+        step = own._via_step if self._replaces_step and not plain else own._step
         with self.sharding.set_global_mesh(), self.precision.apply():
             new, context = step(state, self._shard_batch(batch))
         hint = "What a model sows belongs in the collection 'intermediates'."
@@ -251,7 +261,7 @@ class TrainStep(Inheriting):
         new = new.replace(step=state.step + 1)  # Whatever a subclass does, or no loop would end.
         if context.loss_total is None:
             context = context.replace(loss_total=total_loss(context.loss_states or {}))
-        grad_norm, grads_are_finite = _gradients.global_norm(self._in_use(context.grads, state))
+        grad_norm, grads_are_finite = _gradients.global_norm(own._in_use(context.grads, state))
         loss_is_finite = jnp.isfinite(context.loss_total)
         overflowed = jnp.bool_(False)
         if state.loss_scale is not None:
@@ -349,7 +359,7 @@ def _plain_step(
     errors: frozenset[Any],
 ) -> tuple[TrainState, AuxiliariesState]:
     def run() -> tuple[TrainState, AuxiliariesState]:
-        update = step._propose(state, batch, step._step)
+        update = step._propose(state, batch, plain=True)
         new = select(update.overflowed, skipped(state, update), update.state)
         aux = step.aux.update_context(update.context).get_aux_state(
             return_losses=wanted[0], return_metrics=wanted[1], return_summaries=wanted[2]

@@ -27,7 +27,10 @@ def inputs_read(function: Any, *inputs: Any) -> Any:
     (True, False)
     """
     jaxpr = jax.make_jaxpr(function)(*specs_of(inputs)).jaxpr
-    read = {id(x) for equation in jaxpr.eqns for x in equation.invars} | set(map(id, jaxpr.outvars))
+    read = set(map(id, jaxpr.outvars))
+    for equation in reversed(jaxpr.eqns):  # A cast that nothing uses is no reading.
+        if equation.primitive.name != "convert_element_type" or id(equation.outvars[0]) in read:
+            read.update(map(id, equation.invars))
     return jax.tree.unflatten(jax.tree.structure(inputs), [id(x) in read for x in jaxpr.invars])
 
 

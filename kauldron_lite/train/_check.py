@@ -13,7 +13,14 @@ from kauldron_lite.checkpoints import require_ranking_metric
 from kauldron_lite.data import require_a_batch
 from kauldron_lite.evals import check_evaluators, inline
 from kauldron_lite.loop import Job, last_step_of, require_enough_data
-from kauldron_lite.step import ChunkProgram, describe, equations, require_backward, require_losses
+from kauldron_lite.step import (
+    ChunkProgram,
+    describe,
+    equations,
+    require_backward,
+    require_losses,
+    warn_of_lost_updates,
+)
 from kauldron_lite.train._experiment import Experiment
 
 _PASSED_ON = (
@@ -46,6 +53,7 @@ def checked_job(trainer: Experiment, *, has_state: bool = False) -> Job:
         errors, deterministic = trainer.checkify_error_categories, trainer.setup.deterministic
         program = ChunkProgram.plan(step, state, batch, errors=errors, deterministic=deterministic)
     require_backward(step, state, batch)
+    warn_of_lost_updates(step, state)
     if trainer.train_summaries:
         _ = trainer.context_specs
     tags, evaluators = check_evaluators(trainer.evals, state), inline(trainer.evals)

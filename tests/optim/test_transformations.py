@@ -76,7 +76,7 @@ def test_negative_zero_also_survives_outside_jit():
     assert np.signbit(optax.apply_updates(params, updates)["body"])
 
 
-@pytest.mark.parametrize(("accumulator", "expected"), [(None, "bfloat16"), ("float32", "float32")])
+@pytest.mark.parametrize(("accumulator", "expected"), [(None, "float32"), ("bfloat16", "bfloat16")])
 def test_extra_arguments_pass_through_and_types_stay(accumulator, expected):
     scale = optax.GradientTransformationExtraArgs(
         lambda _: (), lambda updates, state, _, *, by: (optax.tree.scale(by, updates), state)
