@@ -36,6 +36,7 @@ OTHERS = {
     "start": ("Start to first step", "s", ["<= 1.3", "<= 0.333"]),
     "ebm": ("Persistent contrastive divergence", "steps/s", [">= 3"]),
     "shapes": ("Batches of three widths", "µs a step", ["<= 1.5"]),
+    "tiny_shapes": ("The same, with a tiny model", "µs a step", ["<= 1.5"]),
     "microbatches": ("Temporary memory of a small GPT", "MB", ["<= 0.25"]),
     "saving": ("Stall for a save of 1 GB", "s", [""]),
     "tables": ("Loading a CSV of a million rows", "s", ["<= 2"]),

@@ -30,7 +30,7 @@ def arm(widths, hidden_size, batch_size, steps):
     timer.when = FirstAndLast(steps)
     xent = kd.losses.SoftmaxCrossEntropyWithIntLabels(logits="preds", labels="batch.y")
     trainer = kd.train.Trainer(
-        train_ds=kd.data.IterablePipeline([{"x": x, "y": x % 10} for x in cut]),
+        train_ds=kd.data.IterablePipeline(source=[{"x": x, "y": x % 10} for x in cut]),
         model=Tagger(hidden_size),
         optimizer=optax.adam(1e-3),
         train_losses={"xent": xent},
@@ -47,7 +47,7 @@ def arm(widths, hidden_size, batch_size, steps):
     return microseconds
 
 
-def measure(hidden_size=64, batch_size=32, steps=1500) -> dict[str, float]:
+def measure(hidden_size=64, batch_size=32, steps=900) -> dict[str, float]:
     sizes = hidden_size, batch_size, steps
     arms = {"alternating": arm(WIDTHS, *sizes), "the widest": arm(WIDTHS[-1:], *sizes)}
     rounds = [{name: run() for name, run in arms.items()} for _ in range(ROUNDS)]
