@@ -1,10 +1,12 @@
 """An MLP that classifies the rows of your table: it predicts one column from the others.
 
 Run it with `kauldron-lite train --cfg=configs/table.py:path=cars.csv,label=origin`.
-For missing values, add `,fill={"column":0}`.
+For missing values, add `,fill={"column":0}`. For any other field of the `Table`, add
+something like `,options={"skip_lines":[2]}`.
 """
 
 import dataclasses
+import re
 import sys
 
 import flax.linen as nn
@@ -23,8 +25,9 @@ with konfig.imports():
 class ConfigArgs:
     path: str
     label: str = "label"
-    features: tuple[str, ...] = ()  # By default, every other column of numbers.
+    features: tuple[str, ...] = ()  # By default, every other column of numbers but an index.
     fill: dict = dataclasses.field(default_factory=dict)
+    options: dict = dataclasses.field(default_factory=dict)  # Other fields of the Table.
 
 
 class Mlp(nn.Module):
@@ -39,20 +42,34 @@ class Mlp(nn.Module):
         return {"logits": nn.Dense(self.num_classes)(nn.relu(nn.Dense(64)(x)))}
 
 
+def is_row_number(name, column):
+    """An index as pandas and R write it, or a column that is named like an ID and is unique."""
+    if re.fullmatch(r"unnamed|Unnamed: 0(\.\d+)?|__index_level_\d+__", name):
+        return True
+    is_named = re.fullmatch(
+        r"(?i:index|level_0|row_?(names?|number)?|(.*[_ .])?id)|.*[a-z]I[dD]", name
+    )
+    return is_named and column.dtype.kind in "iu" and len(np.unique(column)) == len(column)
+
+
 def get_config(args: ConfigArgs):
+    reading = {"path": args.path, "fill": args.fill, **args.options}
     wanted = [*args.features, args.label] if args.features else None
-    columns = Table(args.path, columns=wanted, fill=args.fill)()
-    features = args.features or [
-        name
-        for name, column in columns.items()
-        if column.dtype != object and name.casefold() != args.label.casefold()
-    ]
+    columns = Table(columns=wanted, **reading)()
+    features = list(args.features)
+    for name, column in () if features else columns.items():
+        if column.dtype != object and name.casefold() != args.label.casefold():
+            if is_row_number(name, column):
+                print(f"Leaving out {name!r}, which numbers the rows. To use it, set features.")
+            else:
+                features.append(name)
+    if not features:
+        sys.exit(f"No column of numbers is left to predict {args.label!r} from. Set features.")
     print(f"Predicting {args.label!r} from {', '.join(map(repr, features))}.")
     options = {
-        "path": args.path,
         "columns": {"features": features, "label": args.label},
         "classes": [args.label, *(name for name in features if columns[name].dtype == object)],
-        "fill": args.fill,
+        **reading,
     }
     table = Table(**options)
     classes = table.vocabulary()[args.label]

@@ -30,6 +30,18 @@ def as_path(location: epath.PathLike) -> epath.Path:
     return BucketPath(path)
 
 
+def as_readable(location: epath.PathLike) -> epath.Path:
+    """Like `as_path`, for a place that is only read, which may be in any store that fsspec has."""
+    if is_remote(path := as_path(location)) and not isinstance(path, BucketPath):
+        try:
+            path.exists()
+        except ImportError as error:
+            raise UserError(
+                f"Cannot read {location}: {error}. Or copy it to this machine."
+            ) from None
+    return path
+
+
 def as_workdir(location: epath.PathLike) -> epath.Path:
     """Like `as_path`, for a place that has to hold checkpoints."""
     if is_remote(path := as_path(location)) and not isinstance(path, BucketPath):

@@ -16,7 +16,7 @@ import numpy as np
 from kauldron_lite._errors import UserError, import_extra, located, suggest
 from kauldron_lite._hub import Source, fetch, read_json
 from kauldron_lite._inherit import Inheriting, inherit
-from kauldron_lite._paths import as_path, is_remote
+from kauldron_lite._paths import as_readable, is_remote
 from kauldron_lite.checkpoints import _hosts, _leaves, _loaders
 from kauldron_lite.kontext import dotted
 from kauldron_lite.nn import is_adapter
@@ -69,7 +69,7 @@ class SafetensorsLoader(InitTransform, Inheriting):
             elif not any(map(is_adapter, tensors)):
                 optional |= set(filter(is_adapter, leaves))
             wanted = {n: x for n, x in leaves.items() if n in tensors or n not in optional}
-            tensors = {name: _cast(x, wanted.get(name, x)) for name, x in tensors.items()}
+            tensors = {name: _cast(name, x, wanted.get(name, x)) for name, x in tensors.items()}
             specs = {name: _leaves.spec_of(name, x) for name, x in tensors.items()}
             _leaves.require_fit(
                 specs,
@@ -102,7 +102,7 @@ class SafetensorsLoader(InitTransform, Inheriting):
             yield fetch(self.source, patterns, self.revision)
             return
         with tempfile.TemporaryDirectory() as name:
-            for file in (x for pattern in patterns for x in as_path(self.source).glob(pattern)):
+            for file in (x for pattern in patterns for x in as_readable(self.source).glob(pattern)):
                 with file.open("rb") as remote, pathlib.Path(name, file.name).open("wb") as local:
                     shutil.copyfileobj(remote, local)  # type: ignore[misc]
             yield pathlib.Path(name)
@@ -146,7 +146,13 @@ def _named(names: Iterable[str], patterns: Sequence[str], field: str) -> set[str
     return found
 
 
-def _cast(tensor: np.ndarray, weight: Any) -> np.ndarray:
+def _cast(name: str, tensor: np.ndarray, weight: Any) -> np.ndarray:
     """Floats take the type of their weight. Any other change of type is a misfit."""
     are_floats = all(jnp.issubdtype(x.dtype, jnp.floating) for x in (tensor, weight))
-    return tensor.astype(weight.dtype, copy=False) if are_floats else tensor
+    if not are_floats or tensor.dtype == weight.dtype:
+        return tensor
+    with np.errstate(over="ignore"):
+        cast = tensor.astype(weight.dtype)
+    if (lost := np.isinf(cast) & np.isfinite(tensor)).any():
+        raise UserError(f"{name} holds {tensor[lost][0]}, which does not fit its {weight.dtype}.")
+    return cast

@@ -4,6 +4,11 @@ from kauldron_lite._errors import explain_missing_names
 from kauldron_lite.data import _transforms, loaders, py
 from kauldron_lite.data import tf as tf
 from kauldron_lite.data._arrays import without_text as without_text
+from kauldron_lite.data._classes import Classes as Classes
+from kauldron_lite.data._classes import check_classes as check_classes
+from kauldron_lite.data._classes import classes_of as classes_of
+from kauldron_lite.data._classes import is_read as is_read
+from kauldron_lite.data._classes import keys_of as keys_of
 from kauldron_lite.data._cursor import Cursor as Cursor
 from kauldron_lite.data._dataset import IterableDataset
 from kauldron_lite.data._dataset import known_length as known_length

@@ -1,6 +1,8 @@
 """Trees of host arrays: making them, counting their rows and describing them."""
 
 import contextlib
+import functools
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -74,7 +76,45 @@ def _narrow(path: Any, array: np.ndarray) -> np.ndarray:
             f"{_name(path)} holds {array[lost][0]}, which does not fit the {dtype} that JAX "
             "computes in. Rescale, renumber or drop it, or turn on jax_enable_x64."
         )
+    if dtype.kind == "f" and (problem := merged_values(array, narrow)):
+        _warn_once(f"{_name(path)} {problem}, or turn on jax_enable_x64.")
     return narrow
+
+
+def merged_values(wide: np.ndarray, narrow: np.ndarray) -> str | None:
+    """Describes a cast of floats that loses more than last digits: whole units, or all variation.
+
+    >>> times = np.array([1.7e9, 1.7e9 + 1, 1.8e9])
+    >>> merged_values(times, times.astype(np.float32))[:65]
+    'has different values near 2e+09 that become one in float32. Shift'
+    """
+    if not narrow.size:
+        return None
+    low, high = np.fmin.reduce(narrow, axis=None), np.fmax.reduce(narrow, axis=None)
+    if low == high:
+        values = np.array([np.fmin.reduce(wide, axis=None), np.fmax.reduce(wide, axis=None)])
+        is_noise = np.isclose(
+            values[0], values[1], rtol=1e-13, atol=0
+        )  # Of the wide type's own arithmetic.
+        merged = values[:0] if is_noise else values
+    elif max(-low, high) >= (exact := 2 ** (np.finfo(narrow.dtype).nmant + 1)):
+        values = np.unique(wide[(abs(wide) >= exact) & np.isfinite(wide)].round())
+        rounded = values.astype(narrow.dtype)
+        merged = values[1:][rounded[1:] == rounded[:-1]]
+    else:
+        return None
+    if not merged.size:
+        return None
+    return (
+        f"has different values near {merged[-1]:.0e} that become one in {narrow.dtype}. "
+        "Shift or rescale them, keep them as integers"
+    )
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    """Not for every batch."""
+    logging.getLogger(__name__).warning("%s", message)
 
 
 def _jax_dtype(dtype: Any) -> np.dtype:
@@ -128,8 +168,10 @@ def stack(values: Sequence[Any]) -> Any:
     if isinstance(first, tuple):
         return tuple(map(stack, zip(*values, strict=True)))
     with contextlib.suppress(ValueError):
-        # NumPy's own type for bytes would strip trailing zeros.
+        # NumPy's own types for text would strip trailing zeros.
         column = np.asarray(values, dtype=object if isinstance(first, bytes) else None)
+        if column.dtype.kind == "U" and any("\0" in str(x) for x in np.array(values, object).flat):
+            return np.array(values, object)
         if column.dtype.kind not in "US" or all(np.asarray(x).dtype.kind in "US" for x in values):
             return column
     return np.fromiter(values, dtype=object, count=len(values))

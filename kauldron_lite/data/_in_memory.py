@@ -11,6 +11,7 @@ import numpy as np
 
 from kauldron_lite._errors import UserError, require_count
 from kauldron_lite.data._arrays import as_batch, as_columns, count_rows, with_rows
+from kauldron_lite.data._classes import Classes, classes_of
 from kauldron_lite.data._cursor import Epochs
 from kauldron_lite.data._dataset import Derived, IterableDataset
 from kauldron_lite.data._pipeline import EpochPipeline
@@ -28,6 +29,7 @@ class _Loaded:
     @functools.cached_property
     def columns(self) -> Any:
         columns = as_columns(self.loader())
+        self.classes = classes_of(self.loader)  # Now, while they are those of these columns.
         if count_rows(columns) == 0:
             raise UserError(f"The loader {self.loader!r} returned no examples.")
         columns = apply_transforms(self.at_load, columns)
@@ -74,6 +76,13 @@ class InMemoryPipeline(EpochPipeline):
     def examples(self) -> Any:
         """Every example, after the transforms that come before the first random one."""
         return self._loaded.columns
+
+    def classes_by_field(self) -> Classes:
+        """The classes that the loader has numbered, before any transform."""
+        if not hasattr(self.loader, "classes_by_field"):
+            return {}
+        _ = self.examples
+        return self._loaded.classes
 
     @functools.cached_property
     def num_examples(self) -> int:

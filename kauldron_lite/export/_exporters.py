@@ -9,8 +9,9 @@ from typing import Any
 from etils import epath
 
 from kauldron_lite._errors import UserError, import_extra, require_count, require_folder_name
-from kauldron_lite._inherit import Inheriting, inherit
+from kauldron_lite._inherit import Inheriting, inherit, is_filled
 from kauldron_lite._paths import as_path
+from kauldron_lite.data import Pipeline, classes_of
 from kauldron_lite.export import _files
 from kauldron_lite.export._inference import PLATFORMS, Inference, require_platforms
 from kauldron_lite.sharding import ShardingStrategy
@@ -50,6 +51,7 @@ class JaxModelExporter(ModelExporter):
         platforms: Where the forward pass can run.
         vjp_order: How many times it can be differentiated.
         path_template: Its file, with `{workdir}` and `{name}` filled in.
+        train_ds: The data whose classes the weights' file names.
     """
 
     batch_specs: Any = "b, ..."
@@ -59,6 +61,7 @@ class JaxModelExporter(ModelExporter):
     path_template: str = "{workdir}/{name}.jax_exported"
     precision: Precision = inherit("precision")
     sharding: ShardingStrategy = inherit("sharding")
+    train_ds: Pipeline | None = inherit("train_ds")
 
     def __post_init__(self) -> None:
         for module in ("flatbuffers", "safetensors"):
@@ -71,7 +74,7 @@ class JaxModelExporter(ModelExporter):
             raise UserError(f"path_template must be like {JaxModelExporter.path_template!r}.")
 
     def export(self, *, model: Any, state: TrainState, element_spec: Any) -> None:
-        self._assert_root_cfg_resolved()
+        self._require_filled("workdir", "rng_streams", "precision", "sharding")
         if self.workdir is None and "{workdir}" in self.path_template:
             _log.warning("The model is not exported, since there is no workdir.")
             return
@@ -84,6 +87,9 @@ class JaxModelExporter(ModelExporter):
             batch_specs=self.batch_specs,
             vjp_order=self.vjp_order,
         )
-        files = {f"{path.stem}.safetensors": _files.weights_file(state), path.name: forward}
+        weights = _files.weights_file(
+            state, classes_of(self.train_ds) if is_filled(self.train_ds) else {}
+        )
+        files = {f"{path.stem}.safetensors": weights, path.name: forward}
         _files.write(path.parent, files, overwrite=True)
         _log.info("Exported the model to %s.", path)

@@ -1,5 +1,6 @@
 """The files of an export, and how they reach their folder."""
 
+import json
 import logging
 import secrets
 from collections.abc import Mapping, Sequence
@@ -11,6 +12,7 @@ from etils import epath
 from jax.experimental import multihost_utils
 
 from kauldron_lite._errors import UserError, import_extra, require_folder_name, suggest
+from kauldron_lite.data import Classes
 from kauldron_lite.kontext import dotted
 from kauldron_lite.sharding import is_primary
 from kauldron_lite.state import TrainState
@@ -30,12 +32,12 @@ def weights_by_path(state: TrainState) -> dict[str, Any]:
     return _by_name([pair for tree in trees for pair in by_path(tree, "params").items()])
 
 
-def weights_file(state: TrainState) -> bytes:
+def weights_file(state: TrainState, classes: Classes) -> bytes:
     """Every variable of the model as safetensors. All processes must call it."""
-    return _safetensors(_on_host(weights_by_path(state)), {"step": str(int(state.step))})
+    return _safetensors(_on_host(weights_by_path(state)), {"step": str(int(state.step))}, classes)
 
 
-def layout_files(model: Any, state: TrainState, layout: str) -> dict[str, bytes]:
+def layout_files(model: Any, state: TrainState, layout: str, classes: Classes) -> dict[str, bytes]:
     """What the model makes of its weights for another library."""
     if layout not in (layouts := getattr(model, "export_layouts", ())):
         raise UserError(f"The model has no layout {layout!r}. {suggest(layout, layouts)}")
@@ -44,7 +46,9 @@ def layout_files(model: Any, state: TrainState, layout: str) -> dict[str, bytes]
     texts = model.export_files(layout) if hasattr(model, "export_files") else {}
     for name in texts:
         require_folder_name("a file of a layout", name)
-    weights = _safetensors(model.export_params(_on_host(state.params), layout), {"format": "pt"})
+    weights = _safetensors(
+        model.export_params(_on_host(state.params), layout), {"format": "pt"}, classes
+    )
     return {WEIGHTS: weights} | {name: text.encode() for name, text in texts.items()}
 
 
@@ -95,7 +99,8 @@ def _on_host(tree: Any) -> Any:
     return jax.tree.map(fetch, tree)
 
 
-def _safetensors(arrays: Mapping[str, Any], metadata: dict[str, str]) -> bytes:
+def _safetensors(arrays: Mapping[str, Any], metadata: dict[str, str], classes: Classes) -> bytes:
+    metadata = metadata | ({"classes": json.dumps(classes)} if classes else {})
     # The library copies an array's memory as it lies, and so would scramble a transposed one.
     dense = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     return import_extra("safetensors.numpy", extra="export").save(dense, metadata)

@@ -13,7 +13,15 @@ from kauldron_lite import konfig, kontext
 from kauldron_lite._errors import UserError, require_count
 from kauldron_lite._paths import as_path
 from kauldron_lite.checkpoints import Checkpointer, MissingCheckpointError, PartialKauldronLoader
-from kauldron_lite.data import Pipeline, without_text
+from kauldron_lite.data import (
+    Classes,
+    Pipeline,
+    check_classes,
+    classes_of,
+    is_read,
+    keys_of,
+    without_text,
+)
 from kauldron_lite.export import _files
 from kauldron_lite.export._inference import Inference
 from kauldron_lite.optim import UseEmaParams
@@ -85,6 +93,11 @@ class TrainedModel:
     trainer: Trainer = dataclasses.field(repr=False)
     state: TrainState = dataclasses.field(repr=False)
 
+    @functools.cached_property
+    def classes(self) -> Classes:
+        """The classes that the training data's loader numbered, by field, such as `label`."""
+        return classes_of(self.trainer.train_ds)
+
     def predict(
         self, ds: Pipeline, keys: str | Sequence[str] = "preds", *, method: str | None = None
     ) -> dict[str, Any]:
@@ -97,6 +110,7 @@ class TrainedModel:
         if jax.process_count() > 1:
             raise UserError("predict runs in one process. Load the run in a job of its own.")
         keys = (keys,) if isinstance(keys, str) else tuple(keys)
+        self._check_classes(ds, keys)
         computed = tuple(k for k in keys if kontext.Path.from_str(k).parts[:1] != ("batch",))
         batches, results = _unshuffled(ds).update_from_root_cfg(self.trainer).one_pass(), []
         for number, batch in enumerate(batches):
@@ -135,13 +149,24 @@ class TrainedModel:
         if layout is None:
             spec = self.trainer.batch_spec
             forward = self._inference.serialize(self.state, spec, **forward_options)
-            files = {_files.WEIGHTS: _files.weights_file(self.state), _files.FORWARD: forward}
+            files = {
+                _files.WEIGHTS: _files.weights_file(self.state, self.classes),
+                _files.FORWARD: forward,
+            }
         elif forward_options:
             raise UserError(f"A layout has no forward pass: leave out {min(forward_options)}.")
         else:
-            files = _files.layout_files(model, self.state, layout)
+            files = _files.layout_files(model, self.state, layout, self.classes)
         _files.write(out, files, overwrite=overwrite, outdated=[_files.FORWARD])
         return [out / name for name in files]
+
+    def _check_classes(self, ds: Pipeline, keys: Sequence[str]) -> None:
+        """Only the fields in use count, since new examples may have a made-up label."""
+        if classes_of(ds):
+            inputs = keys_of([self.trainer.model])
+            known = {f: x for f, x in self.classes.items() if is_read(f, {*inputs, *keys})}
+            remedy = "Give its loader classes=, from this model's `classes`."
+            check_classes(known, ds, "The data", "the training data", inputs, remedy)
 
     @functools.cached_property
     def _inference(self) -> Inference:

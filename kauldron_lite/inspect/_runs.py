@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Sequence
 from etils import epath
 
 from kauldron_lite._errors import UserError, suggest
-from kauldron_lite._paths import as_path, is_remote
+from kauldron_lite._paths import as_readable, is_remote
 from kauldron_lite.loop import Workdir, runs_here
 from kauldron_lite.writers import read_rows
 
@@ -26,7 +26,7 @@ def read_metrics(workdir: epath.PathLike) -> list[dict[str, float]]:
         One dict a step, in order, such as `{"step": 100, "eval/losses/total": 0.3}`. A value is
         named `<train or eval name>/<tag>`, and is absent from the steps that did not log it.
     """
-    workdir = as_path(workdir)
+    workdir = as_readable(workdir)
     if not _is_run(workdir):
         raise _no_run(workdir)
     table: dict[int, dict[str, float]] = {}
@@ -59,7 +59,7 @@ def read_status(workdir: epath.Path) -> tuple[str, int | None, str]:
 def find_runs(paths: Sequence[str]) -> dict[str, epath.Path]:
     """The runs in or up to two levels below `paths`, named by what their paths do not share."""
     found: dict[str, epath.Path] = {}
-    for path in map(as_path, paths):
+    for path in map(as_readable, paths):
         if not (runs := list(_runs_in(path, depth=2))):
             raise _no_run(path)
         found |= {str(run) if is_remote(run) else os.path.abspath(run): run for run in runs}

@@ -10,6 +10,7 @@ from etils import epath
 
 from kauldron_lite._errors import UserError
 from kauldron_lite.callbacks import Request
+from kauldron_lite.data import classes_of
 from kauldron_lite.loop._clock import Clock
 from kauldron_lite.loop._console import where_results_are
 from kauldron_lite.loop._job import Job
@@ -133,6 +134,7 @@ class _Launch:
     def _record_config(self) -> None:
         if self._workdir.path is not None:
             self._workdir.write("config.json", self.run.job.config_json())
+            self._workdir.record_classes(classes_of(self.run.job.train_ds))
             if not self._is_format_1:
                 self._workdir.record_element_spec(self.run.job.batch_spec)
 

@@ -20,10 +20,12 @@ from kauldron_lite import konfig
 from kauldron_lite._errors import UserError
 from kauldron_lite._files import replace_file
 from kauldron_lite._paths import as_workdir, is_remote
+from kauldron_lite.data import Classes
 from kauldron_lite.sharding import is_primary
 
 _log = logging.getLogger(__name__)
 _HEARTBEAT_SECONDS = 10
+_CLASSES = "batch_classes.json"
 
 DESCRIPTION_MARK = "is_description"  # In the `config.json` of a trainer that was built in Python.
 # Where a description now has a plain value, format 1 had this text.
@@ -136,6 +138,20 @@ class Workdir:
             self.read_json("element_spec.json"),
             is_leaf=is_spec,
         )
+
+    def record_classes(self, classes: Classes) -> None:
+        """Writes what the numbers in a batch stand for, if that is known."""
+        if classes:
+            self.write(_CLASSES, json.dumps(classes, indent=2, ensure_ascii=False))
+        else:
+            self.remove(_CLASSES)
+
+    def classes(self) -> Classes:
+        """What `record_classes` wrote."""
+        match self.read_json(_CLASSES) or {}:
+            case dict(classes) if all(isinstance(x, list) for x in classes.values()):
+                return classes
+        raise UserError(f"{self.path}/{_CLASSES} must hold a list for each field.")
 
     @property
     def is_complete(self) -> bool:

@@ -21,6 +21,7 @@ from kauldron_lite.step import (
     require_losses,
     warn_of_lost_updates,
 )
+from kauldron_lite.train._classes import check_evaluated_classes, check_resumed_classes
 from kauldron_lite.train._experiment import Experiment
 
 _PASSED_ON = (
@@ -48,6 +49,8 @@ def checked_job(trainer: Experiment, *, has_state: bool = False) -> Job:
     require_losses(step := trainer.trainstep)
     _check_length(trainer, has_state=has_state)
     _check_batch(trainer)
+    check_resumed_classes(trainer, has_state=has_state)
+    check_evaluated_classes(trainer, trainer.evals)
     state, batch = trainer.state_specs, trainer.batch_spec
     with _explaining_text_fields(trainer):
         errors, deterministic = trainer.checkify_error_categories, trainer.setup.deterministic

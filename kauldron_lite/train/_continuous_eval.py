@@ -21,6 +21,7 @@ from kauldron_lite.evals import (
 from kauldron_lite.loop import Progress, Workdir, report_evaluation, runs_here
 from kauldron_lite.sharding import all_reduce_max, is_primary
 from kauldron_lite.state import TrainState
+from kauldron_lite.train._classes import check_evaluated_classes
 from kauldron_lite.train._experiment import Experiment
 
 _log = logging.getLogger(__name__)
@@ -100,6 +101,7 @@ class ContinuousEvaluator:
         if source is None or self._checkpoints.path(0) is None:
             raise UserError("Continuous evaluation needs a workdir, and checkpoints to watch.")
         self._specs = specs = trainer.state_specs
+        check_evaluated_classes(trainer, evaluators)
         check_evaluators(evaluators, specs)
         if not need_optimizer(evaluators, specs):
             self._specs = specs.replace(opt_state=None)

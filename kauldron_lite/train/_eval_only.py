@@ -12,11 +12,12 @@ from kauldron_lite import konfig, kontext
 from kauldron_lite._errors import UserError, located
 from kauldron_lite._paths import as_workdir, is_remote
 from kauldron_lite.checkpoints import PartialKauldronLoader
-from kauldron_lite.data import Pipeline
+from kauldron_lite.data import Classes, Pipeline
 from kauldron_lite.evals import check_evaluators, need_optimizer, scalars_of
 from kauldron_lite.loop import DESCRIPTION_MARK, Workdir, report_evaluation
 from kauldron_lite.sharding import warn_of_cpu_fallback
 from kauldron_lite.state import AuxiliariesState, TrainState
+from kauldron_lite.train._classes import check_evaluated_classes
 from kauldron_lite.train._experiment import Experiment
 from kauldron_lite.train._setup import Setup
 
@@ -31,6 +32,9 @@ class _SpecOnly(Pipeline):
 
     def __iter__(self) -> Iterator[Any]:
         raise UserError("An eval-only trainer has no training data.")
+
+    def classes_by_field(self) -> Classes:
+        return Workdir(self.source).classes()
 
 
 def eval_only_fields(given: dict[str, Any]) -> dict[str, Any]:
@@ -105,6 +109,7 @@ def evaluate_once(trainer: Experiment) -> tuple[TrainState, AuxiliariesState]:
         raise UserError("An eval-only trainer needs evals.")
     trainer.setup.run(trainer)
     warn_of_cpu_fallback(trainer.sharding)
+    check_evaluated_classes(trainer, trainer.evals)
     check_evaluators(trainer.evals, trainer.state_specs)
     source, workdir, specs = source_of(trainer), Workdir(trainer.workdir), trainer.state_specs
     state = trainer.init_state(skip_optimizer=True)

@@ -12,6 +12,7 @@ from kauldron_lite.loop import Job, Launcher, printing_messages, warn_of_old_cla
 from kauldron_lite.sharding import warn_of_cpu_fallback
 from kauldron_lite.state import AuxiliariesState, TrainState
 from kauldron_lite.train import _check, _continuous_eval, _eval_only, _fields
+from kauldron_lite.train._classes import check_evaluated_classes
 from kauldron_lite.train._experiment import Experiment
 
 
@@ -69,6 +70,7 @@ class Trainer(Experiment):
     def check(self) -> str:
         """Looks for mistakes by shapes alone, as `train` does first. Returns a report."""
         if self.setup.eval_only:
+            check_evaluated_classes(self, self.evals)
             check_evaluators(self.evals, self.state_specs)
         else:
             _check.checked_job(self)

@@ -80,6 +80,10 @@ def test_under_lora_the_adapters_alone_are_left_as_they_are():
         ({"lm_head.weight": np.ones((32, 16))}, "lm_head.weight is only in"),
         ({"transformer.ln_f.bias": np.ones(3)}, r"ln_f.bias is float32\[3\] .* float32\[16\] here"),
         ({"transformer.ln_f.bias": np.ones(16, np.int8)}, r"ln_f.bias is int8\[16\]"),
+        (
+            {"transformer.ln_f.bias": np.full(16, 1e39)},
+            r"ln_f.bias holds 1e\+39, which does not fit",
+        ),
         ({"ln_f.bias": np.ones(16)}, "Two of its tensors are ln_f.bias"),
     ],
 )

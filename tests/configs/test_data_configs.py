@@ -1,6 +1,7 @@
 import pathlib
 
 import numpy as np
+import pandas as pd
 import pytest
 from PIL import Image
 
@@ -42,3 +43,30 @@ def test_an_image_folder_trains(tmp_path):
             Image.fromarray(pixels).save(folder / f"{i}.png")
     spec = f"image_folder.py:path={tmp_path / 'colours'},size=8"
     assert final_accuracy(spec, tmp_path / "run") == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "save"),
+    [
+        ("unnamed", lambda frame, path: frame.to_csv(path)),
+        ("Unnamed: 0", lambda frame, path: frame.to_csv(path, index_label="Unnamed: 0")),
+        ("index", lambda frame, path: frame.reset_index().to_csv(path, index=False)),
+        ("CarId", lambda frame, path: frame.to_csv(path, index_label="CarId")),
+        ("__index_level_0__", lambda frame, path: frame.to_parquet(path, index=True)),
+    ],
+)
+def test_a_row_number_is_no_feature(tmp_path, capsys, name, save):
+    columns = {"width": range(20), "shop_id": [1, 2] * 10, "label": ["a", "b"] * 10}
+    path = tmp_path / ("t.parquet" if name.startswith("_") else "t.csv")
+    save(pd.DataFrame(columns).sample(frac=1, random_state=0), path)
+    cfg = konfig.ConfigFile(f"{CONFIGS}/table.py:path={path}").build({})
+    assert list(cfg.train_ds.loader.loader.columns["features"]) == ["width", "shop_id"]
+    assert f"Leaving out {name!r}" in capsys.readouterr().out
+
+
+def test_the_table_config_takes_the_options_that_errors_advise(tmp_path):
+    (path := tmp_path / "t.csv").write_text("mass,label\nkg,\n" + "1,a\n2,b\n" * 10)
+    cfg = konfig.ConfigFile(f'{CONFIGS}/table.py:path={path},options={{"skip_lines":[2]}}').build(
+        {}
+    )
+    assert konfig.resolve(cfg.train_ds).num_examples == 18

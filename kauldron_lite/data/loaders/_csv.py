@@ -4,25 +4,26 @@ Arrow parses its rows. Python's `csv`, which is slower but knows line numbers, f
 locates mistakes and rewrites an untidy file for Arrow.
 """
 
-import collections
 import contextlib
 import csv
+import dataclasses
+import functools
 import io
 import itertools
-import logging
 import re
 import threading
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
-from kauldron_lite._errors import UserError
-from kauldron_lite.data.loaders._cells import NUMBER, Column, settle_marks
-from kauldron_lite.data.loaders._files import HEAD_BYTES
+from kauldron_lite._errors import UserError, brief
+from kauldron_lite.data.loaders import _layout
+from kauldron_lite.data.loaders._cells import Column, settle_marks
+from kauldron_lite.data.loaders._files import HEAD_BYTES, Warn
+from kauldron_lite.data.loaders._layout import Header, MisfitError, Record
 from kauldron_lite.data.loaders._rows import is_blank, parse, parse_if_tidy
 
-_Record = tuple[int, list[str]]  # The line where a row starts, and its cells.
-_PLAIN = {"bool": "(?i)true|false", "int64": r"-?\d+", "double": r"-?\d+\.?\d*([eE][-+]?\d+)?"}
 _limit_lock = threading.RLock()
 
 
@@ -40,146 +41,176 @@ def _cells_of_any_length() -> Iterator[None]:
 @_cells_of_any_length()
 def read_csv(
     data: memoryview,
-    delimiter: str | None,
-    header: int | Sequence[str] | None,
-    skip_lines: Collection[int] | None,
     *,
+    delimiter: str | None,
+    quotes: bool | None,
+    header: Header,
+    skip_lines: Collection[int] | None,
     as_text: bool,
+    warn: Warn,
 ) -> list[Column]:
     """The cells of each column: text, or plain numbers and booleans where there is no doubt.
 
     Raises UnicodeDecodeError unless the rows are UTF-8.
     """
-    skip = {*(skip_lines or ()), *range(header if isinstance(header, int) else 0)}
-    head = str(data[:HEAD_BYTES], "utf-8", "ignore")  # It may end inside a letter.
-    samples = {
-        sep: list(itertools.islice(_records(head, sep, skip, strict=False), 100))
-        for sep in delimiter or "\t;|,"
-    }
-    sep, sample = max(samples.items(), key=lambda pair: _agreement(*pair))
-    top, names = _header(sample, header)
-    if len(names) == 1:  # Then a blank line is a missing value, except at the end.
-        data = memoryview(bytes(data).rstrip())
+    if delimiter == "whitespace":
+        word = re.compile(rb'"(?:[^"]++|"")*+"(?!\S)|\S+' if quotes is not False else rb"\S+")
+        lines = (b"\t".join(word.findall(line)) for line in bytes(data).splitlines())
+        data, delimiter = memoryview(b"\n".join(lines)), "\t"
+    text = _Text(data, delimiter or ",", quotes is not False, header, skip_lines, as_text)
+    if not delimiter:
+        samples = {sep: text.sample(sep) for sep in "\t;|,"}
+        text.sep = _layout.choose_delimiter(samples, header, warn)
+    return text.columns() if quotes is not None else _with_or_without_quotes(text, warn)
 
-    def rows() -> Iterator[_Record]:
-        records = _records(_unpad_quotes(str(data, "utf-8"), sep), sep, skip, strict=True)
-        return (r for r in records if r[0] > top and (any(r[1]) or len(names) == 1))
 
-    @_cells_of_any_length()  # A column calls it later, for its errors.
-    def place(row: int) -> str:
-        return f"line {next(itertools.islice(rows(), row, None))[0]}"
+def _with_or_without_quotes(text: "_Text", warn: Warn) -> list[Column]:
+    """CSV wraps values in quotes, and so do spreadsheets in TSV. Other writers of TSV never do."""
 
-    below = [cells for line, cells in sample if line > top and any(cells)]
-    marks = settle_marks([cell for cells in below for cell in cells], sep)
-    lines = re.finditer(rb"[^\r\n]*(\r\n?|\n)?", data)
-    body = data[sum(len(line[0]) for line in itertools.islice(lines, top)) :]
-    table, texts = None, ["string"] * len(names)
-    if not skip_lines:
-        types = texts if as_text else _guess_types(below, len(names), marks.get(".") == ".")
-        table = parse_if_tidy(body, sep, types) if types != texts else None
-        table = table or parse_if_tidy(body, sep, texts)
-    table = table or parse(_rewrite(rows(), len(names)), ",", texts)
+    def plain() -> list[Column] | None:
+        with contextlib.suppress(UserError):
+            columns = dataclasses.replace(text, quotes=False).columns()
+            return None if any(column.name.startswith('"') for column in columns) else columns
+        return None
 
-    last = str(table[0][-1].as_py()).strip()
-    if skip_lines is None and re.fullmatch(r"(?i)((grand )?totals?|summe|gesamt):?", last):
-        line = place(len(table) - 1)
-        raise UserError(
-            f"{line}: {last!r} looks like a row of totals. Set skip_lines=[{line.split()[1]}], "
-            "or skip_lines=[] if it is an example."
-        )
-    columns = []
-    for number, (name, cells) in enumerate(zip(names, table.columns, strict=True), 1):
-        if name or not pc.all(is_blank(cells)).as_py():
-            if not name and number > 1:  # pandas and R leave the first column unnamed.
-                raise UserError(f"line {top}: Column {number} has no name. Name it, or set header.")
-            columns.append(Column(name or "unnamed", cells, place, marks=marks))
+    try:
+        quoted = text.columns()
+    except MisfitError as error:
+        if text.sep != "\t" or not (columns := plain()):
+            raise
+        doubt = f"{str(error).partition(':')[0]}: A quote does not wrap a whole value."
+    else:
+        if not (place := _value_like_rows(quoted, text.sep)) or not (columns := plain()):
+            return quoted
+        doubt = f"{place}: Quotes wrap several lines, and each of them could be a row."
+        if text.sep != "\t" or len(columns) == 1:
+            warn(f"{doubt} They are read as one value. Set quotes=False if not, else True.")
+            return quoted
+    warn(f"{doubt} So quotes are read as part of the text. Set quotes=False to be sure, or True.")
     return columns
 
 
-def _records(text: str, sep: str, skip: Collection[int], *, strict: bool) -> Iterator[_Record]:
-    lines = (line[1] + "\n" for line in re.finditer(r"(?!\Z)([^\r\n]*)(\r\n?|\n)?", text))
-    reader, line = csv.reader(lines, delimiter=sep, skipinitialspace=True, strict=strict), 1
-    try:
-        for cells in reader:
-            if line not in skip:
-                yield line, [cell.strip() for cell in cells] or [""]
-            line = reader.line_num + 1
-    except csv.Error:
-        raise UserError(
-            f"line {line}: A quote opens a value but does not end it. Put the whole value in "
-            "quotes, and double those inside it."
-        ) from None
+def _value_like_rows(columns: list[Column], sep: str) -> str | None:
+    """The place of a column's first value of several lines, if it starts and ends as rows would."""
+    for number, column in enumerate(columns):
+        if column.cells.type not in ("int64", "double", "bool"):
+            words = (getattr(chunk, "dictionary", chunk) for chunk in column.cells.chunks)
+            long = (x.filter(pc.match_substring_regex(x, "[\r\n]")) for x in words)
+            if value := next((x[0] for x in long if len(x)), None):
+                first, *_, last = re.split("[\r\n]", value.as_py())
+                if (first.count(sep), last.count(sep)) == (len(columns) - 1 - number, number):
+                    row = pc.index(column.cells.cast("string"), value).as_py()
+                    return f"{column.place(row)}, column {column.name!r}"
+    return None
 
 
-def _usual_width(sample: list[_Record]) -> tuple[int, int]:
-    """The commonest number of cells, leaving titles aside, and how many rows have it."""
-    widths = [len(cells) for _, cells in sample if any(cells[1:])]
-    return collections.Counter(widths).most_common(1)[0] if widths else (1, 0)
+@dataclasses.dataclass
+class _Text:
+    """One way to read the data."""
 
+    data: memoryview
+    sep: str
+    quotes: bool
+    header: Header
+    skip_lines: Collection[int] | None
+    as_text: bool
 
-def _agreement(sep: str, sample: list[_Record]) -> tuple[int, bool]:
-    """How well `sep` explains the sample. One that splits under half of the rows does not."""
-    count = _usual_width(sample)[1]
-    count *= 2 * count >= sum(any(cells) for _, cells in sample)
-    return count, not count and sep == ","
+    def sample(self, sep: str) -> list[Record]:
+        return _layout.first_records(self._head, sep, self._skip, quotes=self.quotes)
 
+    def columns(self) -> list[Column]:
+        data, sep, quotes, sample = self.data, self.sep, self.quotes, self.sample(self.sep)
+        top, names = _layout.find_header(sample, self.header)
+        if len(names) == 1:  # Then a blank line is a missing value, except at the end.
+            data = memoryview(bytes(data).rstrip())
 
-def _header(sample: list[_Record], header: int | Sequence[str] | None) -> tuple[int, list[str]]:
-    """The last line before the data, and the names of the columns."""
-    if not (filled := [record for record in sample if any(record[1])]):
-        raise UserError("It holds no rows.")
-    if header is not None and not isinstance(header, int):
-        return filled[0][0] - 1, list(header)
-    line, names = filled[0] if header else _below_titles(sample, filled)
-    if not header and (number := next(filter(re.compile(NUMBER).fullmatch, names), None)):
-        raise UserError(
-            f"line {line}: Can {number!r} be the name of a column? If so, set header={line}. "
-            "If the file has no header, set header to a list of names."
-        )
-    if line > filled[0][0]:
-        logging.getLogger(__name__).info("The table's header is taken to be line %d.", line)
-    end = line + sum(name.count("\n") for name in names)
-    return end, names[: max(i for i, name in enumerate(names, 1) if name)]
+        def rows() -> Iterator[Record]:
+            text = _unpad_quotes(str(data, "utf-8"), sep) if quotes else str(data, "utf-8")
+            records = _layout.records(text, sep, self._skip, quotes=quotes, strict=True)
+            return (r for r in records if r[0] > top and (any(r[1]) or len(names) == 1))
 
+        @_cells_of_any_length()  # A column calls it later, for its errors.
+        def line_of(row: int) -> int:
+            return next(itertools.islice(rows(), row, None))[0]
 
-def _below_titles(sample: list[_Record], filled: list[_Record]) -> _Record:
-    """A title is a lone cell, or a short row that is a comment or has a blank row below it."""
-    width, count = _usual_width(sample)
-    blank = {line for line, cells in sample if not any(cells)}
-    for line, cells in filled if 2 * count >= len(filled) or count > 1 else ():
-        set_apart = cells[0].startswith("#") or line + 1 in blank
-        if any(cells[1:]) and not (len(cells) < width and set_apart):
-            return line, cells
-    return filled[0]
+        below = {line: cells for line, cells in sample if line > top and any(cells)}
+        first_rows = list(below.values())
+        marks = settle_marks([cell for cells in first_rows for cell in cells], sep)
+        lines = re.finditer(rb"[^\r\n]*(\r\n?|\n)?", data)
+        body = data[sum(len(line[0]) for line in itertools.islice(lines, top)) :]
+        table, texts = None, ["string"] * len(names)
+        if not self.skip_lines:
+            types = _layout.guess_types(first_rows, len(names), marks.get(".") == ".")
+            if types != texts and not self.as_text:
+                table = parse_if_tidy(body, sep, types, quotes=quotes)
+            table = table or parse_if_tidy(body, sep, texts, quotes=quotes)
+        table = table or parse(self._rewrite(rows(), len(names)), ",", texts, quotes=True)
+        if self.skip_lines is None or self.skip_lines:
+            self._require_examples(table, names, line_of)
 
+        advice = ""
+        if _layout.starts_with_units(first_rows) and (len(names) > 1 or top + 1 in below):
+            advice = f"If this line holds units or more names, set {self._skipping(min(below))}."
+        columns = []
+        for number, (name, cells) in enumerate(zip(names, table.columns, strict=True), 1):
+            if name or not pc.all(is_blank(cells)).as_py():
+                if not name and number > 1:  # pandas and R leave the first column unnamed.
+                    raise UserError(
+                        f"line {top}: Column {number} has no name. Name it, or set header."
+                    )
+                column = Column(name or "unnamed", cells, lambda row: f"line {line_of(row)}")
+                columns.append(dataclasses.replace(column, marks=marks, first_row_advice=advice))
+        return columns
 
-def _guess_types(rows: list[list[str]], width: int, has_points: bool) -> list[str]:
-    def guess(column: int) -> str:
-        for kind, pattern in _PLAIN.items():
-            if all(len(row) == width and re.fullmatch(pattern, row[column]) for row in rows):
-                return kind if kind != "double" or has_points else "string"
-        return "string"
+    @functools.cached_property
+    def _head(self) -> str:
+        return str(self.data[:HEAD_BYTES], "utf-8", "ignore")  # It may end inside a letter.
 
-    return list(map(guess, range(width)))
+    @functools.cached_property
+    def _skip(self) -> set[int]:
+        above = range(self.header if isinstance(self.header, int) else 0)
+        return {*(self.skip_lines or ()), *above}
+
+    def _skipping(self, line: int) -> str:
+        return f"skip_lines={sorted({*(self.skip_lines or ()), line})}"
+
+    def _require_examples(
+        self, table: pa.Table, names: list[str], line_of: Callable[[int], int]
+    ) -> None:
+        """Refuses a row that only sums up the others, or repeats the header."""
+        row, last = -1, str(table[0][-1].as_py()).strip()
+        if not self.skip_lines and re.fullmatch(r"(?i)((grand )?totals?|summe|gesamt):?", last):
+            row, problem = len(table) - 1, f"{last!r} looks like a row of totals."
+        elif len(names) > 1 and all(kind == "string" for kind in table.schema.types):
+            same = functools.reduce(pc.and_, map(pc.equal, table.columns, names))
+            row, problem = pc.index(same, True).as_py(), "This row holds the columns' names."
+        if row >= 0:
+            keep = "" if self.skip_lines else ", or skip_lines=[] if it is an example"
+            raise UserError(
+                f"line {(line := line_of(row))}: {problem} Set {self._skipping(line)}{keep}."
+            )
+
+    def _rewrite(self, rows: Iterable[Record], width: int) -> bytes:
+        """The rows as a tidy CSV. Empty cells may trail, as many as in the first row."""
+        text, first = io.StringIO(), None
+        writer = csv.writer(text)
+        for line, cells in rows:
+            if len(cells) not in (first or len(cells), width) or (
+                len(cells) < width or any(cells[width:])
+            ):
+                other = "header or delimiter" if first else f"header={line} if it has the names"
+                raise MisfitError(
+                    f"line {line}: The header names {width} columns, but this row has "
+                    f"{len(cells)}: {brief(cells)}. Mend it, or set {self._skipping(line)}, "
+                    f"or {other}."
+                )
+            first = first or len(cells)
+            writer.writerow(cells[:width])
+        if first is None:
+            raise UserError("It holds a header but no rows.")
+        return text.getvalue().encode()
 
 
 def _unpad_quotes(text: str, sep: str) -> str:
     quoted = rf'((?<![^{re.escape(sep)}\r\n]) *"(?:[^"]++|"")*+") *'
     return re.sub(quoted, r"\1", text) if '" ' in text else text
-
-
-def _rewrite(rows: Iterable[_Record], width: int) -> bytes:
-    """The rows as a tidy CSV. Empty cells may trail, as many as in the first row."""
-    text, first = io.StringIO(), None
-    writer = csv.writer(text)
-    for line, cells in rows:
-        first = first or len(cells)
-        if len(cells) not in (first, width) or len(cells) < width or any(cells[width:]):
-            raise UserError(
-                f"line {line}: The header names {width} columns, but this row has {len(cells)}. "
-                "Mend it, or set skip_lines, header or delimiter."
-            )
-        writer.writerow(cells[:width])
-    if first is None:
-        raise UserError("It holds a header but no rows.")
-    return text.getvalue().encode()

@@ -10,11 +10,13 @@ import os
 import pathlib
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from kauldron_lite._errors import UserError, located
+from kauldron_lite._paths import is_remote
 
 PathLike = str | os.PathLike[str]
+Warn = Callable[[str], None]
 MAX_BYTES = 2 * 10**9
 HEAD_BYTES = 2**22
 
@@ -32,12 +34,19 @@ def reading(path: PathLike, *damage: type[Exception]) -> Iterator[pathlib.Path]:
     """Names the file in each error. `damage` is what its parser raises for a bad file."""
     damage += (OSError, EOFError, zlib.error)
     with located(str(path)):
+        if is_remote(path):
+            raise UserError("A loader reads only local files. Copy it here, or mount its bucket.")
         try:
             yield pathlib.Path(path).expanduser()
         except UserError:
             raise
         except damage as error:
             raise UserError(f"Cannot read it: {getattr(error, 'strerror', 0) or error}") from error
+
+
+def warn_about(path: PathLike) -> Warn:
+    """Tells of a doubt that is no error, since the file may be meant as it is read."""
+    return lambda doubt: logging.getLogger(__name__).warning("%s: %s", path, doubt)
 
 
 def require_size(size: int, max_bytes: int) -> None:

@@ -13,14 +13,18 @@ import pyarrow.csv
 _QUOTE, _ZERO = b'"0'
 
 
-def parse_if_tidy(body: memoryview, sep: str, types: Sequence[str]) -> pa.Table | None:
+def parse_if_tidy(
+    body: memoryview, sep: str, types: Sequence[str], *, quotes: bool
+) -> pa.Table | None:
     """The columns in those types, or None if any cell leaves a doubt."""
     has_numbers = bool({"int64", "double"} & set(types))
 
     def parse_piece(text: np.ndarray) -> pa.Table:
-        if _has_stray_quote(text, sep) or (has_numbers and _has_leading_zero(text, sep)):
+        if (quotes and _has_stray_quote(text, sep)) or (
+            has_numbers and _has_leading_zero(text, sep)
+        ):
             raise pa.ArrowInvalid
-        table = parse(text.data, sep, types)
+        table = parse(text.data, sep, types, quotes=quotes)
         floats = (cells.to_numpy() for cells in table.columns if cells.type == "double")
         if not all((abs(values) < 2**53).all() for values in floats):  # NaN and inf fail too.
             raise pa.ArrowInvalid
@@ -31,7 +35,7 @@ def parse_if_tidy(body: memoryview, sep: str, types: Sequence[str]) -> pa.Table 
     return None
 
 
-def parse(body: bytes | memoryview, sep: str, types: Sequence[str]) -> pa.Table:
+def parse(body: bytes | memoryview, sep: str, types: Sequence[str], *, quotes: bool) -> pa.Table:
     """The rows that are not blank. Text beside other types is dictionary-encoded on the way."""
     is_text, width = set(types) == {"string"}, len(types)
     words = {} if is_text else {"string": pa.dictionary(pa.int32(), pa.string())}
@@ -39,7 +43,12 @@ def parse(body: bytes | memoryview, sep: str, types: Sequence[str]) -> pa.Table:
     table = pa.csv.read_csv(
         pa.BufferReader(body),
         pa.csv.ReadOptions(column_names=list(schema), block_size=2**28, use_threads=False),
-        pa.csv.ParseOptions(delimiter=sep, newlines_in_values=True, ignore_empty_lines=width > 1),
+        pa.csv.ParseOptions(
+            delimiter=sep,
+            quote_char=quotes and '"',
+            newlines_in_values=True,
+            ignore_empty_lines=width > 1,
+        ),
         pa.csv.ConvertOptions(
             column_types=schema,
             null_values=[],

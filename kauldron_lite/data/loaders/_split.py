@@ -9,6 +9,7 @@ import numpy as np
 
 from kauldron_lite._errors import UserError, require_count, suggest
 from kauldron_lite.data._arrays import as_columns, count_rows
+from kauldron_lite.data._classes import Classes, classes_of
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,6 +41,10 @@ class Split:
     def overlap(self) -> int:
         """How many of the next examples share data with one example."""
         return getattr(self.loader, "overlap", 0)
+
+    def classes_by_field(self) -> Classes:
+        """Those of `loader`."""
+        return classes_of(self.loader)
 
     def __call__(self) -> Any:
         columns = as_columns(self.loader())

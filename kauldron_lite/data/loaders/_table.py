@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import pathlib
+import re
 import unicodedata
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,18 +12,40 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from kauldron_lite._errors import UserError, import_extra, require_count, suggest
-from kauldron_lite.data.loaders._files import MAX_BYTES, PathLike, read_utf8, reading, require_size
+from kauldron_lite._errors import (
+    UserError,
+    import_extra,
+    require_choice,
+    require_count,
+    require_kind,
+    suggest,
+)
+from kauldron_lite.data._arrays import merged_values
+from kauldron_lite.data._classes import Classes, in_order
+from kauldron_lite.data.loaders._files import (
+    MAX_BYTES,
+    PathLike,
+    Warn,
+    read_utf8,
+    reading,
+    require_size,
+    warn_about,
+)
 
 if TYPE_CHECKING:
     from kauldron_lite.data.loaders._cells import Column
 
 _TYPES = ("bool", "float", "int", "str")
+_OTHER_FORMATS = {
+    "xlsx xlsm xls ods": "It is a spreadsheet. Save it as CSV.",
+    "zip bz2 xz zst 7z tar tgz": "Of packed files, only .gz is read. Unpack it.",
+    "feather arrow orc npy npz pkl h5": "This format is not read. Save it as Parquet or CSV.",
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """The columns of a CSV, TSV, JSON Lines or Parquet file. See docs/your-data.md.
+    """The columns of a CSV, TSV, JSON or Parquet file. See docs/your-data.md.
 
     Attributes:
         columns: The columns to keep, or `{field: column}`. A list in place of that column is
@@ -31,8 +54,11 @@ class Table:
             another table whose classes to share.
         types: `{column: "int", "float", "bool" or "str"}`, where the values leave doubt.
         fill: `{column: value}` for missing values, which are otherwise an error.
+        missing: `{column: [words or numbers]}` that also stand for a missing value.
         header: The line of the columns' names, or the names if the file has none.
         skip_lines: Lines to leave out, such as units or totals. The first is 1.
+        delimiter: One character, or "whitespace" for any run of spaces and tabs.
+        quotes: Whether `"` may wrap a value, as in CSV. If false, it is part of the text.
         max_bytes: The most that the file may hold, once decompressed.
     """
 
@@ -42,9 +68,11 @@ class Table:
     classes: "Sequence[str] | Mapping[str, Sequence[Any]] | Table" = ()
     types: Mapping[str, str] = dataclasses.field(default_factory=dict)
     fill: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    missing: Mapping[str, Sequence[Any]] = dataclasses.field(default_factory=dict)
     header: int | Sequence[str] | None = None
     skip_lines: Collection[int] | None = None
     delimiter: str | None = None
+    quotes: bool | None = None
     decimal: str | None = None
     encoding: str | None = None
     max_bytes: int = MAX_BYTES
@@ -55,6 +83,8 @@ class Table:
             "classes": (Collection | Table, "a list, a dict or a Table"),
             "types": (Mapping, "a dict"),
             "fill": (Mapping, "a dict"),
+            "missing": (Mapping, "a dict"),
+            "quotes": (bool | None, "True or False"),
             "header": (Collection | int | None, "a line number or a list"),
             "skip_lines": (Collection | None, "a list"),
         }.items():
@@ -65,21 +95,34 @@ class Table:
         for kind in self.types.values():
             if kind not in _TYPES:
                 raise UserError(f"Table.types has no type {kind!r}. {suggest(kind, _TYPES)}")
-        if self.decimal not in (None, ".", ",") or len((self.delimiter or ",").encode()) != 1:
-            raise UserError("Table.decimal must be '.' or ',', and delimiter one ASCII character.")
+        for name, markers in self.missing.items():
+            require_kind(f"Table.missing[{name!r}]", markers, list | tuple, "a list")
+        require_choice("Table.decimal", self.decimal, (".", ",", None))
+        if self.delimiter != "whitespace" and len((self.delimiter or ",").encode()) != 1:
+            raise UserError("Table.delimiter must be one ASCII character, or 'whitespace'.")
 
     def __call__(self) -> dict[str, np.ndarray]:
-        return self._load()[0]
+        arrays, _, vars(self)["_by_field"] = self._load()
+        return arrays
 
     def vocabulary(self) -> dict[str, list[Any]]:
         """The classes of each column in `classes`, in the order of their numbers."""
         return dataclasses.replace(self, columns=())._load()[1]
 
-    def _load(self) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-        """The arrays and the vocabulary."""
+    def classes_by_field(self) -> Classes:
+        """What a run checks and stores: those of the last call. One-hot ones are `field/column`."""
+        return self._by_field
+
+    @functools.cached_property
+    def _by_field(self) -> Classes:
+        return self._load()[2]
+
+    def _load(self) -> tuple[dict[str, np.ndarray], Classes, Classes]:
+        """The arrays, and the classes by column and by field."""
         arrow = import_extra("pyarrow", extra="tables")
         given: Any = self.classes.vocabulary() if isinstance(self.classes, Table) else self.classes
         given = given if isinstance(given, Mapping) else dict.fromkeys(given)
+        given = {name: None if x is None else in_order(x) for name, x in given.items()}
         with reading(self.path, arrow.ArrowException) as path:
             found = self._read(path)
             if not found or not len(found[0].cells):
@@ -89,9 +132,10 @@ class Table:
                 given = {name: given[name] for name in given if _loose(name) in present}
             fields = [_tidy(c.name) for c in found] if self.columns is None else self.columns
             fields = fields if isinstance(fields, Mapping) else {name: name for name in fields}
-            types, fill, classes = (
+            options: list[Mapping[str, Any]] = [self.types, self.fill, self.missing, given]
+            types, fill, missing, classes = (
                 {_find(found, name).name: value for name, value in option.items()}
-                for option in (self.types, self.fill, given)
+                for option in options
             )
             listed = [[names] if isinstance(names, str) else names for names in fields.values()]
             if not all(listed):
@@ -102,7 +146,11 @@ class Table:
 
             def read(column: "Column") -> np.ndarray:
                 name = column.name
-                values = column.read(types.get(name), fill.get(name), self.decimal)
+                values = column.read(
+                    types.get(name), fill.get(name), missing.get(name, ()), self.decimal
+                )
+                if name in fill and name not in missing and values.dtype == object:
+                    column.warn_of_unfilled(values, fill[name], warn_about(self.path))
                 if name in classes:
                     values, classes[name] = _encode(column, values, classes[name])
                 return values
@@ -112,7 +160,8 @@ class Table:
                 if vocabulary := classes.get(column.name):
                     require_size(4 * len(values) * len(vocabulary), self.max_bytes)
                     return values[:, None] == np.arange(len(vocabulary))
-                return _as_features(column, values, may_round=types.get(column.name) == "float")
+                may_round = types.get(column.name) == "float"
+                return _as_features(column, values, warn_about(self.path), may_round=may_round)
 
             with ThreadPoolExecutor(arrow.cpu_count()) as pool:
                 arrays = dict(zip(used, pool.map(read, used.values()), strict=True))
@@ -122,30 +171,48 @@ class Table:
                 else np.hstack(list(map(as_features, columns)), dtype=np.float32)
                 for field, columns in zip(fields, sources, strict=True)
             }
-            return result, {name: list(classes[_find(found, name).name]) for name in given}
+            by_field = {
+                field if isinstance(fields[field], str) else f"{field}/{name}": classes[column.name]
+                for field, names, columns in zip(fields, listed, sources, strict=True)
+                for name, column in zip(names, columns, strict=True)
+                if column.name in classes
+            }
+            return (
+                result,
+                {name: list(classes[_find(found, name).name]) for name in given},
+                by_field,
+            )
 
     def _read(self, path: pathlib.Path) -> list["Column"]:
         from kauldron_lite.data.loaders import _csv, _typed  # They import Arrow.
 
-        suffix = path.name.lower().removesuffix(".gz").rpartition(".")[2]
-        if suffix in ("xlsx", "xls", "ods"):
-            raise UserError("It is a spreadsheet. Save it as CSV.")
+        suffix = re.sub(r"\.gz(ip)?$", "", path.name.lower()).rpartition(".")[2]
+        for suffixes, problem in _OTHER_FORMATS.items():
+            if suffix in suffixes.split() and "." in path.name:
+                raise UserError(problem)
         is_parquet, is_json = suffix in ("parquet", "pq"), suffix in ("jsonl", "ndjson", "json")
-        if (is_parquet or is_json) and (self.header or self.delimiter):
-            raise UserError("header and delimiter apply only to delimited text.")
+        if (is_parquet or is_json) and (self.header or self.delimiter or self.quotes is not None):
+            raise UserError("header, delimiter and quotes apply only to delimited text.")
         if is_parquet:
             if self.skip_lines or self.encoding:
                 raise UserError("skip_lines and encoding apply only to text files.")
             return _typed.read_parquet(path, self.max_bytes)
         read = functools.partial(read_utf8, path, self.encoding, self.max_bytes)
         if is_json:
-            return _typed.read_json_lines(read(), self.skip_lines or ())
-        layout = self.delimiter, self.header, self.skip_lines
-        as_text = bool(self.types) or self.decimal == ","
+            return _typed.read_json(read(), self.skip_lines or (), warn_about(self.path))
+        read_csv = functools.partial(
+            _csv.read_csv,
+            delimiter=self.delimiter,
+            quotes=self.quotes,
+            header=self.header,
+            skip_lines=self.skip_lines,
+            as_text=bool(self.types or self.missing) or self.decimal == ",",
+            warn=warn_about(self.path),
+        )
         try:
-            return _csv.read_csv(read(trust=True), *layout, as_text=as_text)
+            return read_csv(read(trust=True))
         except UnicodeDecodeError:
-            return _csv.read_csv(read(), *layout, as_text=as_text)
+            return read_csv(read())
 
 
 def _tidy(name: str) -> str:
@@ -190,13 +257,21 @@ def _encode(column: "Column", values: np.ndarray, vocabulary: Any) -> tuple[np.n
     return codes, list(vocabulary)
 
 
-def _as_features(column: "Column", values: np.ndarray, *, may_round: bool) -> np.ndarray:
+def _as_features(
+    column: "Column", values: np.ndarray, warn: Warn, *, may_round: bool
+) -> np.ndarray:
     if values.dtype == object:
-        problem = f"is text. Put the column in classes, or set {column.hint('float')}."
-        column.refuse(np.arange(len(values)) == 0, problem)
+        remedy = f"Put the column in classes, or set {column.hint('float')}."
+        column.refuse(np.arange(len(values)) == 0, f"is text. {remedy}")
     values = values.reshape(len(values), -1)
     if values.dtype.kind in "iu" and not may_round:
         column.require_float32(values)
     if (huge := abs(values) > np.finfo(np.float32).max).any():
         column.refuse(huge, "is too large for float32.")
+    if (
+        values.dtype == np.float64
+        and not may_round
+        and (problem := merged_values(values, values.astype(np.float32)))
+    ):
+        warn(f"column {column.name!r} {problem}, or allow it with {column.hint('float')}.")
     return values

@@ -1,9 +1,9 @@
-"""Reads the formats that declare their values' types: JSON Lines and Parquet."""
+"""Reads the formats that declare their values' types: JSON and Parquet."""
 
-import collections
-import json
+import dataclasses
 import pathlib
-from collections.abc import Collection
+import re
+from collections.abc import Callable, Collection
 from typing import Any
 
 import pyarrow as pa
@@ -11,38 +11,50 @@ import pyarrow.parquet
 
 from kauldron_lite._errors import UserError
 from kauldron_lite.data.loaders._cells import Column
-from kauldron_lite.data.loaders._files import require_size
+from kauldron_lite.data.loaders._files import Warn, require_size
+from kauldron_lite.data.loaders._json import json_values, with_unique_keys
 
 
-def read_json_lines(data: memoryview, skip_lines: Collection[int]) -> list[Column]:
+def read_json(data: memoryview, skip_lines: Collection[int], warn: Warn) -> list[Column]:
     """Python parses it, because Arrow's JSON reader rounds long integers and knows no lines."""
-    decode = json.JSONDecoder(object_pairs_hook=_flatten).decode
-    records, lines = [], []
-    for line, text in enumerate(bytes(data).splitlines(), 1):
-        if text.strip() and line not in skip_lines:
-            try:
-                records.append(decode(text.decode()))
-                if not isinstance(records[-1], dict):
-                    raise ValueError(f"It is a {type(records[-1]).__name__}")
-            except (ValueError, RecursionError) as error:
-                cause = "Here a list starts" if text[:1] == b"[" else getattr(error, "msg", error)
-                raise UserError(f"line {line}: Each line must be a JSON object. {cause}.") from None
-            lines.append(line)
-    columns = []
-    for name in dict.fromkeys(name for record in records for name in record):
-        values = [record.get(name) for record in records]
-        types = set(map(type, values)) - {type(None)}
-        if list in types and len(types) > 1:
-            line = lines[[not isinstance(v, list) for v in values].index(True)]
-            raise UserError(f"line {line}, column {name!r}: It is not a list, as others are.")
-        if types != {list}:  # As text, numbers get the checks that a CSV's do.
-            values = [v if v is None or isinstance(v, str) else str(v) for v in values]
-        try:
-            cells = pa.chunked_array([values], None if types == {list} else pa.string())
-        except (pa.ArrowException, OverflowError, UnicodeError) as error:
-            raise UserError(f"column {name!r}: The values do not fit one type: {error}") from None
-        columns.append(Column(name, cells, lambda row: f"line {lines[row]}", types == {str}))
-    return columns
+    numbered = enumerate(bytes(data).splitlines(), 1)
+    text = b"\n".join(b"" if line in skip_lines else text for line, text in numbered).decode()
+    records, lines, is_list = [], [], bool(re.match(r"\s*\[", text))
+    for line, record in json_values(text, _flatten, is_list=is_list):
+        if not isinstance(record, dict):
+            kind = type(record).__name__
+            raise UserError(f"line {line}: Each row must be a JSON object, not a {kind}.")
+        records.append(record)
+        lines.append(line)
+    is_lone = len(records) == 1 and not is_list
+    if is_lone and all("." in key or isinstance(v, list) for key, v in records[0].items()):
+        warn(
+            "It is one object, so it is read as one row. If the rows are inside it, save them as "
+            "a list of objects, as pandas does with to_json(orient='records')."
+        )
+    return [
+        _json_column(name, [x.get(name) for x in records], lambda row: f"line {lines[row]}")
+        for name in dict.fromkeys(name for record in records for name in record)
+    ]
+
+
+def _json_column(name: str, values: list[Any], place: Callable[[int], str]) -> Column:
+    values = [v if v == v else None for v in values]  # Python writes a missing string as NaN.
+    types = set(map(type, values)) - {type(None)}
+    decimal = "." if float in types else None
+    column = Column(name, pa.nulls(len(values)), place, True, types == {str}, decimal)
+    if list in types and len(types) > 1:
+        row = [not isinstance(v, list) for v in values].index(True)
+        fault = f"{place(row)}, column {name!r}: It is not a list, as others are."
+        return dataclasses.replace(column, fault=fault)
+    if types != {list}:  # As text, numbers get the checks that a CSV's do.
+        values = [v if v is None or isinstance(v, str) else str(v) for v in values]
+    try:
+        cells = pa.chunked_array([values], None if types == {list} else pa.string())
+    except (pa.ArrowException, OverflowError, UnicodeError) as error:
+        fault = f"column {name!r}: The values do not fit one type: {error}."
+        return dataclasses.replace(column, fault=fault)
+    return dataclasses.replace(column, cells=cells)
 
 
 def _flatten(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -50,10 +62,7 @@ def _flatten(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     flat: list[tuple[str, Any]] = []
     for key, v in pairs:
         flat += [(f"{key}.{k}", v[k]) for k in v] if isinstance(v, dict) else [(key, v)]
-    if len(record := dict(flat)) < len(flat):
-        [(key, _)] = collections.Counter(key for key, _ in flat).most_common(1)
-        raise ValueError(f"It has the key {key!r} twice")
-    return record
+    return with_unique_keys(flat)
 
 
 def read_parquet(path: pathlib.Path, max_bytes: int) -> list[Column]:
@@ -67,10 +76,7 @@ def read_parquet(path: pathlib.Path, max_bytes: int) -> list[Column]:
     table = pa.Table.from_batches(batches, file.schema_arrow)
     while any(map(pa.types.is_struct, table.schema.types)):
         table = table.flatten()
-    columns = []
-    for name, cells in zip(table.column_names, table.columns, strict=True):
-        if pa.types.is_dictionary(cells.type):
-            cells = cells.cast(cells.type.value_type)
-        is_text = str(cells.type).endswith(("string", "string_view"))
-        columns.append(Column(name, cells, lambda row: f"row {row + 1}", is_text))
-    return columns
+    return [
+        Column.typed(name, cells, lambda row: f"row {row + 1}")
+        for name, cells in zip(table.column_names, table.columns, strict=True)
+    ]

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from kauldron_lite._errors import UserError
+from kauldron_lite.data._classes import Classes, check_classes, classes_of
 from kauldron_lite.data.py._graph import ORDER, PART, Seeds, import_grain
 from kauldron_lite.data.py._pipeline import PyGrainPipeline
 
@@ -43,6 +44,19 @@ class Mix(PyGrainPipeline):
                 "Leave out weights, or leave out num_epochs and set num_train_steps."
             )
         return super().iter_from(step, state)
+
+    def classes_by_field(self) -> Classes:
+        """Those of its parts, with a warning if these disagree."""
+        return self._classes
+
+    @functools.cached_property
+    def _classes(self) -> Classes:
+        known: Classes = {}
+        for number, ds in enumerate(self.datasets):
+            remedy = "Renumber them with a transform."
+            check_classes(known, ds, f"Mix.datasets[{number}]", "the parts before it", (), remedy)
+            known = classes_of(ds) | known
+        return known
 
     def _examples(self, seeds: Seeds, *, once: bool) -> Any:
         once = once or self.num_epochs == 1

@@ -8,9 +8,11 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from kauldron_lite._errors import UserError, import_extra
-from kauldron_lite._paths import as_path
+from kauldron_lite._errors import UserError, import_extra, located
+from kauldron_lite._paths import as_readable
+from kauldron_lite.data._classes import Classes, classes_of
 from kauldron_lite.data.loaders._files import PathLike
+from kauldron_lite.data.loaders._json import json_values
 from kauldron_lite.data.py import _published
 from kauldron_lite.data.py._graph import ORDER, Seeds, has_gaps, import_grain
 from kauldron_lite.data.py._pipeline import PyGrainPipeline
@@ -41,8 +43,22 @@ class DataSourceBase(PyGrainPipeline):
         return ds.shuffle(seeds(ORDER)) if self.shuffle else ds
 
 
+class _WithClasses(DataSourceBase):
+    """Its source may say what its numbers stand for."""
+
+    def classes_by_field(self) -> Classes:
+        """The names of the source's `ClassLabel`s, as Hugging Face and TFDS have them."""
+        source = self.data_source  # type: ignore[attr-defined]
+        features: Any = getattr(getattr(source, "dataset_info", source), "features", None)
+        return classes_of(source) or {
+            field: list(feature.names)
+            for field, feature in (features.items() if hasattr(features, "items") else ())
+            if type(feature).__name__ == "ClassLabel" and feature.num_classes
+        }
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
-class DataSource(DataSourceBase):
+class DataSource(_WithClasses):
     """The examples of a list, a `grain.MapDataset`, or any object that is indexed like them."""
 
     data_source: Any = dataclasses.field(repr=False)
@@ -50,23 +66,30 @@ class DataSource(DataSourceBase):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Json(DataSourceBase):
-    """The examples in a JSON file that holds one list. The file is kept in memory."""
+    """The examples in a file of one JSON list, or of JSON Lines. It is kept in memory."""
 
     path: PathLike
 
     @functools.cached_property
     def data_source(self) -> list[Any]:
         try:
-            examples = json.loads(as_path(self.path).read_bytes())
+            examples = json.loads(as_readable(self.path).read_bytes())
+        except json.JSONDecodeError as error:  # It may have a value on each line.
+            with located(str(self.path)):
+                if not error.doc.strip():
+                    raise UserError("It is empty.") from None
+                return [value for _, value in json_values(error.doc, None, is_list=False)]
         except (OSError, ValueError, RecursionError) as error:
-            raise UserError(f"Cannot read {self.path} as one JSON list: {error}") from None
-        if not isinstance(examples, list):
+            raise UserError(f"Cannot read {self.path} as JSON: {error}") from None
+        if isinstance(examples, list):
+            return examples
+        if not os.fspath(self.path).lower().endswith((".jsonl", ".ndjson")):
             raise UserError(f"{self.path} holds a {type(examples).__name__}, not a list.")
-        return examples
+        return [examples]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class HuggingFace(DataSourceBase):
+class HuggingFace(_WithClasses):
     """What `datasets.load_dataset` gives for a name on the Hub, or for a folder."""
 
     path: PathLike
@@ -88,7 +111,7 @@ class HuggingFace(DataSourceBase):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Tfds(DataSourceBase):
+class Tfds(_WithClasses):
     """A data set by its name in TensorFlow Datasets.
 
     `mnist`, `fashion_mnist`, `cifar10` and `cifar100` are downloaded from their publishers. Any

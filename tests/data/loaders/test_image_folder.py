@@ -1,3 +1,7 @@
+import itertools
+import struct
+import zlib
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -100,5 +104,76 @@ def test_limits_and_folders_of_another_layout(tmp_path):
     with pytest.raises(UserError, match="Expected a folder for each class"):
         ImageFolder(tmp_path / "x")()
     save(tmp_path / "x/b.tif", Image.new("F", (4, 2)))
-    with pytest.raises(UserError, match=r"b\.tif: Its 32-bit pixels"):
+    with pytest.raises(UserError, match=r"b\.tif: Its 32-bit or signed pixels"):
         ImageFolder(tmp_path)()
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.tif", "a.pgm"])
+def test_a_sensor_of_12_bits_is_not_darkened_in_silence(tmp_path, name, caplog):
+    save(tmp_path / "x" / name, Image.fromarray(np.uint16([[0, 2000, 4095]])))
+    assert ImageFolder(tmp_path, channels=1, bits=12)()["image"].ravel().tolist() == [0, 125, 255]
+    assert ImageFolder(tmp_path, channels=1, bits=16)()["image"].ravel().tolist() == [0, 7, 15]
+    assert not caplog.text
+    ImageFolder(tmp_path)()
+    assert f"{name}, becomes 15 of 255. Set bits" in caplog.text
+    with pytest.raises(UserError, match=f"{name}: It has a pixel of 4095, which does not fit"):
+        ImageFolder(tmp_path, bits=10)()
+
+
+def deep_colour_png(pixel):
+    def chunk(data):
+        return struct.pack(">I", len(data) - 4) + data + struct.pack(">I", zlib.crc32(data))
+
+    header = b"IHDR" + struct.pack(">IIBBBBB", 1, 1, 16, 2, 0, 0, 0)
+    chunks = header, b"IDAT" + zlib.compress(b"\0" + pixel), b"IEND"
+    return b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, chunks))
+
+
+@pytest.mark.parametrize(
+    ("name", "encode"), [("a.png", deep_colour_png), ("a.ppm", b"P6 1 1 65535\n".__add__)]
+)
+def test_nor_are_16_bit_colours(tmp_path, name, encode, caplog):
+    save(tmp_path / "x" / name).write_bytes(encode(struct.pack(">3H", 0, 2056, 4112)))
+    assert ImageFolder(tmp_path)()["image"].ravel().tolist() == [0, 8, 16]
+    assert "becomes 16 of 255" in caplog.text
+    with pytest.raises(UserError, match="bits=12 needs grey images"):
+        ImageFolder(tmp_path, bits=12)()
+
+
+def test_bits_without_an_effect_or_out_of_range(tmp_path, caplog):
+    save(tmp_path / "x/a.png")
+    ImageFolder(tmp_path, bits=12)()
+    assert "bits=12 has no effect" in caplog.text
+    with pytest.raises(UserError, match=r"ImageFolder\.bits"):
+        ImageFolder(tmp_path, bits=17)
+
+
+def fill(root, tops, below):
+    for top, name in itertools.product(tops.split(), below.split()):
+        save(root / top / name / "a.png")
+
+
+@pytest.mark.parametrize("tops", ["train test", "Training val2017 test", "seg_train seg_test"])
+def test_split_folders_are_not_taken_for_classes(tmp_path, tops, caplog):
+    fill(tmp_path, tops, "cat dog")
+    with pytest.raises(UserError, match=r"look like splits, not classes. .* set classes=\["):
+        ImageFolder(tmp_path)()
+    assert len(ImageFolder(tmp_path, classes=tops.split())()["label"]) == 2 * len(tops.split())
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("tops", "below", "warning"),
+    [
+        ("train test", ".", "look like splits"),
+        ("train test extra", "cat dog", "look like splits"),
+        ("photos", "cat dog", "All images are in one class"),
+        ("cat dog", "train test", "whose images are read together"),
+        ("train car", "red blue", None),
+        ("blood_test eye_test", "a b", None),
+    ],
+)
+def test_folders_that_may_be_meant_so_are_read(tmp_path, tops, below, warning, caplog):
+    fill(tmp_path, tops, below)
+    assert set(ImageFolder(tmp_path)()["label"]) == set(range(len(tops.split())))
+    assert warning in caplog.text if warning else not caplog.text

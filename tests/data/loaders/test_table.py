@@ -29,18 +29,6 @@ JSONL = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECO
 GERMAN = CSV.replace(",", ";").replace("1.25", "1,25").replace("0.5", "0,5")
 
 
-@pytest.fixture
-def table(tmp_path):
-    def write(content, name="t.csv", **options):
-        if isinstance(content, dict):
-            pa.parquet.write_table(pa.table(content), tmp_path / (name := "t.parquet"))
-        else:
-            (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return Table(tmp_path / name, **options)
-
-    return write
-
-
 def assert_same(found, expected):
     assert list(found) == list(expected)
     for name in expected:
@@ -59,8 +47,6 @@ SAVED = {
     "no final newline": str.rstrip,
     "blank lines": lambda text: "\n" + text.replace("\n", "\n\n"),
     "lines of spaces": lambda text: text.replace("\n", "\n  \n"),
-    "separate accents": lambda text: unicodedata.normalize("NFD", text),
-    "no-break spaces": lambda text: text.replace(" C3", "\xa0C3").replace(" kg", "\xa0kg"),
 }
 
 
@@ -77,6 +63,8 @@ def test_every_way_to_save_gives_the_same_arrays(table, name, text, save):
 QUOTED = "".join('"' + line.replace(",", '","') + '"\n' for line in CSV.splitlines())
 LAYOUTS = {
     "spaces": CSV.replace(",", " , "),
+    "separate accents": unicodedata.normalize("NFD", CSV),
+    "no-break spaces": CSV.replace(" C3", "\xa0C3").replace(" kg", "\xa0kg"),
     "quoted": QUOTED,
     "spaces around quotes": QUOTED.replace(",", " , "),
     "title": "Cars\n" + CSV,
@@ -145,7 +133,7 @@ def test_a_doubt_is_an_error_until_an_option_settles_it(table, text, error, opti
         ("a,b\nx\ny\nz", "line 2: .* this row has 1"),
         ('a,b\n1,"x\n2,y\n3,z\n', "line 2: A quote opens"),
         ('a,b\n1,"x\n2,"y"\n3,5"\n', "line 2: A quote opens"),
-        ('a\tb\n1\t"No" she said\n', "line 2: A quote opens"),
+        ('a,b\n1,"No" she said\n', "line 2: A quote opens"),
         ('Title\n\na,b\n1,"x\ny"\n\n,\n2,z\noops,z', "line 9, column 'a': 'oops'"),
         ("a,a\n1,2", "2 columns are named 'a'"),
         ("a,,c\n1,2,3", "line 1: Column 2 has no name"),
@@ -328,16 +316,16 @@ def test_nested_values_in_json_lines_and_parquet(table):
     ("line", "error"),
     [
         ('{"v": [1, 2]}', "column 'a': The value is missing"),
-        ('{"a": NaN, "v": [1, 2]}', "column 'a': 'nan' is missing"),
+        ('{"a": NaN, "v": [1, 2]}', "column 'a': The value is missing"),
         ('{"a": "x", "v": [1, 2]}', "column 'a': 'x' is not a number"),
         ('{"a": true, "v": [1, 2]}', "column 'a': .* is not"),
         ('{"a": 1, "v": [1]}', "column 'v': .* not as long as the first"),
         ('{"a": 1, "v": [1, null]}', "column 'v': The value is missing"),
         ('{"a": 1, "v": 3}', "column 'v': .* is not a list"),
         ('{"a": 1, "a": 2}', "It has the key 'a' twice"),
-        ('{"a": 1,}', "Each line must be a JSON object"),
-        ("[1]", "Each line must be a JSON object"),
-        ('[\n{"a": 1}\n]', "Each line must be a JSON object. Here a list starts"),
+        ('{"a": 1,}', "This is not JSON. .* line 4, character"),
+        ("[1]", "Each row must be a JSON object, not a list"),
+        ('[\n{"a": 1}\n]', "Each row must be a JSON object, not a list"),
     ],
 )
 def test_a_bad_json_line_is_named(table, line, error):

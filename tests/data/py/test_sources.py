@@ -28,7 +28,7 @@ def test_json(tmp_path, encoding):
     assert (batch["x"].tolist(), batch["name"].tolist()) == ([[0, 0.5], [1, 0.5]], ["é0", "é1"])
 
 
-@pytest.mark.parametrize("text", [None, "{}", "[1,", "{}\n{}"])
+@pytest.mark.parametrize("text", [None, " ", "{}", "[1,", "{}\n{"])
 def test_a_bad_json_file_is_named(tmp_path, text):
     if text:
         (tmp_path / "a.json").write_text(text, encoding="utf-8")
@@ -70,7 +70,8 @@ def test_prepared_tfds_files(tfds, tmp_path):
         url_infos = None
 
         def _info(self):
-            features = tfds.features.FeaturesDict({"image": tfds.features.Image(), "n": np.int64})
+            label = tfds.features.ClassLabel(names=[*"abcd"])
+            features = tfds.features.FeaturesDict({"image": tfds.features.Image(), "n": label})
             return tfds.core.DatasetInfo(builder=self, features=features, disable_shuffling=True)
 
         def _split_generators(self, dl_manager):
@@ -85,6 +86,7 @@ def test_prepared_tfds_files(tfds, tmp_path):
     )
     ds = kd.data.py.Tfds("pictures", split="train[50%:]", data_dir=tmp_path, **FIELDS)
     np.testing.assert_array_equal(only_batch(ds)["image"], IMAGES[2:])
+    assert ds.classes_by_field() == {"n": [*"abcd"]}
     assert only_batch(ds.replace(num_workers=1))["n"].tolist() == [2, 3]
     undecoded = ds.replace(decoders={"image": tfds.decode.SkipDecoding()})
     assert undecoded.data_source[0]["image"] == paths[2].read_bytes()
