@@ -1,6 +1,7 @@
 """How close two batches of images `[..., h, w, c]` are. A mask has one entry an image."""
 
 import dataclasses
+import logging
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from kauldron_lite.metrics._arrays import InputError, require_value_range, same_
 from kauldron_lite.metrics._metric import Metric
 from kauldron_lite.metrics._state import AverageState
 
+_log = logging.getLogger(__name__)
 _IMAGE_AXES = (-3, -2, -1)
 
 
@@ -29,6 +31,13 @@ class _ImageMetric(Metric):
         require_value_range(self, "in_vrange")
 
     def _unit_images(self, pred: Any, target: Any) -> tuple[jax.Array, jax.Array]:
+        has_bytes = any(getattr(images, "dtype", None) == np.uint8 for images in (pred, target))
+        if has_bytes and self.in_vrange[1] <= 1 and "_has_warned" not in vars(self):
+            vars(self)["_has_warned"] = True  # A metric is traced several times.
+            _log.warning(
+                "%s gets uint8 images, but in_vrange is %s. For bytes, set it to (0, 255).",
+                *(type(self).__name__, self.in_vrange),
+            )
         pred, target = same_shape(pred, target)
         if pred.ndim < 3:
             raise InputError("Images must have the shape [..., h, w, c].")

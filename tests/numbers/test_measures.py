@@ -85,6 +85,15 @@ def test_soft_labels_may_lie_a_rounding_outside_their_range():
     assert loss(logits=logits, labels=np.array([1 + 2e-7, -1e-7])) == pytest.approx(expected)
 
 
+@each(taking("pred"))
+def test_bytes_in_the_range_of_floats_are_pointed_out(cls, caplog):
+    images = {"pred": np.uint8(255 * A), "target": np.uint8(250 * A)}
+    result(cls, {"in_vrange": (0, 255)}, **images)
+    assert not caplog.messages
+    result(cls, **images)
+    assert "gets uint8 images, but in_vrange is (0.0, 1.0)" in caplog.text
+
+
 @each(LOSSES)
 def test_a_loss_has_a_gradient_or_refuses_even_with_one_output(cls):
     (name, prediction), *others = SAMPLES[cls].inputs.items()
