@@ -132,7 +132,7 @@ class TrainStep(Inheriting):
             losses: The losses to compute and differentiate, by name. By default the train losses.
         """
         if losses is not None:
-            step = copy_with(self, aux=self.aux.replace(losses=losses), _programs={})
+            step = self._with(aux=self.aux.replace(losses=losses))
             return TrainStep.backward(step, context, loss_scale=loss_scale)
         backward: Backward = functools.partial(self._gradients, loss_scale=loss_scale)
         for hook in reversed(self.backward_hooks):
@@ -195,7 +195,7 @@ class TrainStep(Inheriting):
     def _beside(self, params: Params) -> Self:
         """This step, with its optimizer in float32 even if some of these weights are not."""
         has_half = any(map(is_half, jax.tree.leaves(params)))
-        return self.replace(optimizer=in_float32(self.optimizer)) if has_half else self
+        return self._with(optimizer=in_float32(self.optimizer)) if has_half else self
 
     def _variables(self, elem_spec: Batch, method: str | None) -> tuple[Params, PyTree]:
         """New parameters and collections, still in their boxes of partitioning metadata."""
@@ -278,13 +278,15 @@ class TrainStep(Inheriting):
 
     def _lifted(self, lifter: Lifter) -> Self:
         """This step, taking its seed, its loss weights and its optimizer's numbers as arguments."""
-        return copy_with(
-            self,
+        return self._with(
             optimizer=lifter.method(self.optimizer, "update"),
             rng_streams=lifter.method(self.rng_streams, "train_rngs"),
             _lifter=lifter,
-            _programs={},
         )
+
+    def _with(self, **attributes: Any) -> Self:
+        """A copy for one trace. Unlike `replace`, it runs no subclass's `__post_init__` again."""
+        return copy_with(self, **attributes, _programs={})
 
     def _unchecked(self, function: Callable[..., Any], *args: Any) -> Any:
         """Calls `function` without the model's `checkify.check`s, which `jax.jit` would refuse."""

@@ -140,9 +140,7 @@ def test_an_epoch_with_too_little_left_for_the_new_batch_size_ends_once(num_epoc
             num_train_steps=None,
             stop_after_steps=stop,
             evals={"eval": kd.evals.Evaluator(run=kd.evals.EveryNEpochs(1), ds=ds)},
-            callbacks={
-                "ends": listener
-            },
+            callbacks={"ends": listener},
         ).train()
     assert ends == [(0, 4), (1, 6)][:num_epochs]
     assert toys.steps(tmp_path, "eval") == [4, 6][:num_epochs]

@@ -80,8 +80,13 @@ def two_optimizers(rate):
 
 @pytest.mark.parametrize(
     "fields",
-    [lambda _: {"num_microbatches": 2}, lambda _: {"trainstep": OwnStep()}, two_optimizers],
-    ids=["microbatches", "subclass", "multi_optimizer"],
+    [
+        lambda _: {"num_microbatches": 2},
+        lambda _: {"trainstep": OwnStep()},
+        two_optimizers,
+        lambda _: {"precision": kd.train.Precision("float32", param_dtype="bfloat16")},
+    ],
+    ids=["microbatches", "subclass", "multi_optimizer", "bfloat16_weights"],
 )
 def test_other_kinds_of_step_are_shared_too(fields, compiled):
     for seed, rate in enumerate([0.01, 0.03]):
@@ -89,7 +94,8 @@ def test_other_kinds_of_step_are_shared_too(fields, compiled):
         trainer = point(seed, rate, 2, weight, **fields(rate))
         state, _ = trainer.train()
     assert compiled.count("jit(_run)") == 1
-    toys.assert_close(state.params, by_plain_steps(trainer)[0].params)
+    params = state.params, by_plain_steps(trainer)[0].params
+    toys.assert_close(*jax.tree.map(np.float32, params))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
