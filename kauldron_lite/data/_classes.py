@@ -62,7 +62,7 @@ def check_classes(
     have mended that, and one of `keys` reads it.
     """
     for field, now in (classes_of(ds) if known else {}).items():
-        then_names, names = (list(map(str, x)) for x in (known.get(field, now), now))
+        then_names, names = (list(map(_name, x)) for x in (known.get(field, now), now))
         is_one_hot = "/" in field  # Then even a class too few shifts the features after it.
         if names == then_names[: None if is_one_hot else len(names)]:
             continue
@@ -81,6 +81,10 @@ def check_classes(
         if moved and is_read(field, keys) and not _may_renumber(ds, field.partition("/")[0]):
             raise UserError(f"{problem} {remedy}")
         logging.getLogger(__name__).warning("%s Is that meant? %s", problem, remedy)
+
+
+def _name(value: Any) -> str:
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 def _may_renumber(ds: Any, field: str) -> bool:

@@ -21,8 +21,12 @@ class _Local(Loss):
     Masking the values alone would leave a gradient of 0 × NaN, so the inputs are masked too.
     """
 
+    @property
+    def _is_overridden(self) -> bool:
+        return self.get_values.__module__ != __name__
+
     def _mask_inputs(self, mask: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        if self.get_values.__module__ != __name__:  # An override may mix positions.
+        if self._is_overridden:  # An override may mix positions.
             return args, kwargs
         args = [arrays.as_array(x) for x in args]
         kwargs = {name: arrays.as_array(x) for name, x in kwargs.items()}
@@ -37,7 +41,7 @@ class _Local(Loss):
     def _require_two_keys(self, first: str, second: str) -> None:
         key, other = getattr(self, first), getattr(self, second)
         is_same = isinstance(key, str) and isinstance(other, str) and key == other
-        if is_same and key != kontext.REQUIRED and self.get_values.__module__ == __name__:
+        if is_same and key != kontext.REQUIRED and not self._is_overridden:
             raise UserError(
                 f"{type(self).__name__} would compare {key!r} with itself. Give `{first}` and "
                 f"`{second}` different keys."
@@ -133,9 +137,7 @@ class NegativeCosineSimilarity(_Regression):
 
     def _direction(self, vectors: jax.Array) -> jax.Array:
         peak = jax.lax.stop_gradient(jnp.abs(vectors).max(-1, keepdims=True))
-        vectors /= jnp.where(
-            peak > 2.0**50, peak, 1
-        )  # An infinite length would give a cosine of 0.
+        vectors /= jnp.where(peak > 2.0**50, peak, 1)  # Or an infinite length would give 0.
         squares = jnp.square(vectors).sum(-1, keepdims=True)
         # The square root has no gradient at 0.
         return vectors / (jnp.sqrt(jnp.where(squares == 0, 1, squares)) + self.eps)
@@ -153,16 +155,14 @@ class _Classification(_Local):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SoftmaxCrossEntropy(_Classification):
-    """The cross-entropy against one-hot or soft `labels`; NaN if one is negative."""
+    """The cross-entropy against one-hot, soft or signed `labels`, of the shape of `logits`."""
 
     def get_values(self, logits: Any, labels: Any) -> jax.Array:
-        is_valid = arrays.are_shares(jnp.minimum(arrays.as_array(labels), 1))
         logits, labels = arrays.same_shape(logits, labels)
         arrays.require_classes(logits, "SigmoidBinaryCrossEntropy")
         log_probs = jax.nn.log_softmax(logits)
         ruled_out = (labels == 0) & jnp.isneginf(log_probs)
-        terms = labels * jnp.where(ruled_out, 0, log_probs)
-        return -jnp.where(is_valid, terms, jnp.nan).sum(-1, keepdims=True)
+        return -(labels * jnp.where(ruled_out, 0, log_probs)).sum(-1, keepdims=True)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -216,4 +216,6 @@ class SigmoidBinaryCrossEntropy(_Classification):
     def get_values(self, logits: Any, labels: Any) -> jax.Array:
         logits, targets = arrays.same_shape(logits, labels)
         values = targets * jax.nn.softplus(-logits) + (1 - targets) * jax.nn.softplus(logits)
+        if self._is_overridden and jnp.issubdtype(arrays.as_array(labels).dtype, jnp.floating):
+            return values  # Its inputs are not masked, so a NaN would reach the gradient.
         return jnp.where(arrays.are_shares(labels), values, jnp.nan)

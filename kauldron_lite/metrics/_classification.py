@@ -14,7 +14,6 @@ from kauldron_lite._errors import UserError, require_sizes, suggest
 from kauldron_lite.metrics._arrays import (
     InputError,
     align_mask,
-    are_shares,
     as_array,
     as_float,
     class_labels,
@@ -77,13 +76,11 @@ class Precision1(_OfLogits):
     State = AverageState
 
     def get_state(self, logits: Any, labels: Any, mask: Any = None) -> AverageState:
-        is_valid = are_shares(labels)
         logits, labels = same_shape(logits, labels)
         require_classes(logits, "BinaryAccuracy")
         is_top = logits.argmax(-1, keepdims=True) == jnp.indices(logits.shape, sparse=True)[-1]
         hits = jnp.where(is_top, labels, 0).sum(-1, keepdims=True)
-        is_valid = has_top(logits) & (is_valid | ~is_top).all(-1, keepdims=True)
-        return self.State.from_values(jnp.where(is_valid, hits, jnp.nan), mask=mask)
+        return self.State.from_values(jnp.where(has_top(logits), hits, jnp.nan), mask=mask)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -115,9 +112,8 @@ class RocAuc(_OfLogits):
         if (mode := self.multi_class_mode) not in ("ovr", "ovo"):
             raise UserError(f"RocAuc has no mode {mode!r}. {suggest(mode, ['ovr', 'ovo'])}")
         require_sizes(self, "unique_labels", least=0)
-        if isinstance(labels := self.unique_labels, list | tuple) and len(set(labels)) < max(
-            len(labels), 2
-        ):
+        labels = self.unique_labels
+        if isinstance(labels, list | tuple) and len(set(labels)) < max(len(labels), 2):
             raise UserError(f"RocAuc.unique_labels must be two or more, each once, not {labels}.")
 
     @flax.struct.dataclass

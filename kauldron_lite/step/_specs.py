@@ -24,7 +24,7 @@ from kauldron_lite.optim import is_half
 from kauldron_lite.state import Context, TrainState, by_tag
 from kauldron_lite.step._chunk import equations
 from kauldron_lite.step._train_step import Backward, TrainStep
-from kauldron_lite.step._trees import specs_of
+from kauldron_lite.step._trees import outputs_that_vary, specs_of
 
 _log = logging.getLogger(__name__)
 
@@ -73,14 +73,16 @@ def warn_of_lost_updates(step: TrainStep, state: TrainState) -> None:
         keys = set(jax.tree.leaves(kontext.get_keypaths(loss))) - {"step"}
         if keys and all(re.match(r"batch\b", str(key)) for key in keys):
             _log.warning("%s reads only the batch, so it trains nothing. Give it `preds`.", tag)
-    if not any(map(is_half, jax.tree.leaves(state.params))):
+    if step._is_customised or not any(map(is_half, jax.tree.leaves(state.params))):
         return
-    trained = step._beside(state.params)._in_use(state.params, state)
-    for key, spec in kontext.flatten_with_path(trained, prefix="params").items():
-        if is_half(spec):
+    moves, _ = outputs_that_vary(step._beside(state.params)._optimize, state.params, state, 0.0)
+    is_trained = kontext.flatten_with_path(moves, prefix="params")
+    for key, spec in kontext.flatten_with_path(state.params, prefix="params").items():
+        if is_half(spec) and is_trained.get(key):
             _log.warning(
                 "`%s` is trained in %s, where an update below about 1/%d of a weight is rounded "
-                "away. Keep trained weights in float32: precision=%r without param_dtype does.",
+                "away. Unless it is frozen, keep it in float32: precision=%r without param_dtype "
+                "does.",
                 *(key, spec.dtype, 2 / float(jnp.finfo(spec.dtype).eps), str(spec.dtype)),
             )
             return

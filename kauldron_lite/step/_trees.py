@@ -34,6 +34,21 @@ def inputs_read(function: Any, *inputs: Any) -> Any:
     return jax.tree.unflatten(jax.tree.structure(inputs), [id(x) in read for x in jaxpr.invars])
 
 
+def outputs_that_vary(function: Any, *inputs: Any) -> Any:
+    """What `function` returns, with each leaf replaced by whether it may depend on an input.
+
+    >>> outputs_that_vary(lambda a: (a + 1, jax.numpy.zeros_like(a)), np.ones(2))
+    (True, False)
+    """
+    traced, outputs = jax.make_jaxpr(function, return_shape=True)(*specs_of(inputs))
+    varying = set(map(id, traced.jaxpr.invars))
+    for equation in traced.jaxpr.eqns:
+        if not varying.isdisjoint(map(id, equation.invars)):
+            varying.update(map(id, equation.outvars))
+    flags = [id(x) in varying for x in traced.jaxpr.outvars]
+    return jax.tree.unflatten(jax.tree.structure(outputs), flags)
+
+
 def same_structure(a: Any, b: Any) -> bool:
     """Whether two pytrees differ in nothing but their leaves."""
     return len({jax.tree.structure(a), jax.tree.structure(b)}) == 1

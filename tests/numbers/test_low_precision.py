@@ -97,6 +97,11 @@ def test_float16_does_not_lose_adams_epsilon():
     assert trainer.train()[0].params["w"] == 1
 
 
+def test_weights_that_are_frozen_after_clipping_get_no_warning(capsys):
+    scalar(optax.chain(optax.clip_by_global_norm(1.0), optax.set_to_zero()), 1).train()
+    assert "Warning" not in capsys.readouterr().out
+
+
 def test_it_says_that_small_updates_are_rounded_away(capsys):
     state, _ = scalar(optax.sgd(0.001), 300).train()
     assert state.params["w"] == 1

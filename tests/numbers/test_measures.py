@@ -72,10 +72,26 @@ def test_nan_is_not_counted_as_a_number_or_drawn_as_no_difference():
 def test_a_label_that_means_nothing_makes_the_result_nan(cls):
     labels, top = SAMPLES[cls].inputs["labels"], X[0].argmax()
     is_int = labels is LABELS
-    # Counts and weighted labels keep a softmax's loss meaningful, so it has no upper bound.
-    too_large = [] if cls is kd.losses.SoftmaxCrossEntropy else [3]
-    for label in [-1, *too_large, *[np.nan] * (not is_int)]:
+    takes_any = cls in (kd.losses.SoftmaxCrossEntropy, kd.metrics.Precision1)
+    for label in [*[-1, 3] * (not takes_any), *[np.nan] * (not is_int)]:
         assert np.isnan(result(cls, labels=spoilt(labels, label, 0 if is_int else top))), label
+
+
+def test_labels_may_be_advantages_or_grades():
+    logits, labels = np.log([[0.25, 0.75]]), np.array([[0, -2.5]])
+    loss = kd.losses.SoftmaxCrossEntropy()(logits=logits, labels=labels)
+    assert loss == pytest.approx(2.5 * np.log(0.75))
+    assert kd.metrics.Precision1()(logits=logits, labels=-labels) == 2.5
+
+
+def test_a_masked_label_leaves_the_gradient_of_a_subclass_finite():
+    class Focal(kd.losses.SigmoidBinaryCrossEntropy):
+        def get_values(self, logits, labels):
+            return jax.nn.sigmoid(logits) * super().get_values(logits, labels)
+
+    inputs = {"labels": np.array([0.0, -1.0]), "mask": np.array([True, False])}
+    grad = jax.grad(lambda x: Focal().get_state(logits=x, **inputs).compute())(np.zeros(2))
+    np.testing.assert_allclose(grad, [(np.log(2) + 1) / 4, 0], rtol=1e-6)
 
 
 def test_soft_labels_may_lie_a_rounding_outside_their_range():

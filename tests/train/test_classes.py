@@ -12,6 +12,7 @@ from PIL import Image
 
 from kauldron_lite import kd, kontext
 from kauldron_lite._errors import UserError
+from kauldron_lite.data import check_classes
 from kauldron_lite.data.loaders import ImageFolder, Split, Table
 from tests import toys
 
@@ -272,3 +273,9 @@ def test_a_prediction_and_an_export_name_them(run, tmp_path, caplog):
     for path in tmp_path / "out/model.safetensors", run.workdir / "train_model.safetensors":
         with safetensors.safe_open(path, "numpy") as file:
             assert json.loads(file.metadata()["classes"]) == {"label": ANIMALS}
+
+
+def test_a_class_is_the_same_as_an_integer_and_as_a_float(caplog):
+    ds = types.SimpleNamespace(classes_by_field=lambda: {"label": [0.0, 1.0]})
+    check_classes({"label": [0, 1]}, ds, "eval", "train", ["batch.label"], "")
+    assert not caplog.text

@@ -24,6 +24,7 @@ from kauldron_lite.data.loaders._files import HEAD_BYTES, Warn
 from kauldron_lite.data.loaders._layout import Header, MisfitError, Record
 from kauldron_lite.data.loaders._rows import is_blank, parse, parse_if_tidy
 
+_PLAIN_TYPES = ("int64", "double", "bool")
 _limit_lock = threading.RLock()
 
 
@@ -57,14 +58,14 @@ def read_csv(
         word = re.compile(rb'"(?:[^"]++|"")*+"(?!\S)|\S+' if quotes is not False else rb"\S+")
         lines = (b"\t".join(word.findall(line)) for line in bytes(data).splitlines())
         data, delimiter = memoryview(b"\n".join(lines)), "\t"
-    text = _Text(data, delimiter or ",", quotes is not False, header, skip_lines, as_text)
+    text = _Text(data, delimiter or ",", quotes is not False, header, skip_lines, as_text, warn)
     if not delimiter:
         samples = {sep: text.sample(sep) for sep in "\t;|,"}
         text.sep = _layout.choose_delimiter(samples, header, warn)
-    return text.columns() if quotes is not None else _with_or_without_quotes(text, warn)
+    return text.columns() if quotes is not None else _with_or_without_quotes(text)
 
 
-def _with_or_without_quotes(text: "_Text", warn: Warn) -> list[Column]:
+def _with_or_without_quotes(text: "_Text") -> list[Column]:
     """CSV wraps values in quotes, and so do spreadsheets in TSV. Other writers of TSV never do."""
 
     def plain() -> list[Column] | None:
@@ -82,18 +83,27 @@ def _with_or_without_quotes(text: "_Text", warn: Warn) -> list[Column]:
     else:
         if not (place := _value_like_rows(quoted, text.sep)) or not (columns := plain()):
             return quoted
+        if len(columns) > 1 and any(map(_is_less_tidy, columns, quoted)):
+            return quoted
         doubt = f"{place}: Quotes wrap several lines, and each of them could be a row."
         if text.sep != "\t" or len(columns) == 1:
-            warn(f"{doubt} They are read as one value. Set quotes=False if not, else True.")
+            text.warn(f"{doubt} They are read as one value. Set quotes=False if not, else True.")
             return quoted
-    warn(f"{doubt} So quotes are read as part of the text. Set quotes=False to be sure, or True.")
+    text.warn(f"{doubt} So quotes are read as text. Set quotes=False to be sure, or True.")
     return columns
+
+
+def _is_less_tidy(column: Column, other: Column) -> bool:
+    """Whether it has words where the other has numbers, or blanks that the other lacks."""
+    is_plain, was_plain = (x.cells.type in _PLAIN_TYPES for x in (column, other))
+    blanks, before = (pc.sum(is_blank(x.cells)).as_py() for x in (column, other))
+    return (was_plain and not is_plain) or blanks > before
 
 
 def _value_like_rows(columns: list[Column], sep: str) -> str | None:
     """The place of a column's first value of several lines, if it starts and ends as rows would."""
     for number, column in enumerate(columns):
-        if column.cells.type not in ("int64", "double", "bool"):
+        if column.cells.type not in _PLAIN_TYPES:
             words = (getattr(chunk, "dictionary", chunk) for chunk in column.cells.chunks)
             long = (x.filter(pc.match_substring_regex(x, "[\r\n]")) for x in words)
             if value := next((x[0] for x in long if len(x)), None):
@@ -114,6 +124,7 @@ class _Text:
     header: Header
     skip_lines: Collection[int] | None
     as_text: bool
+    warn: Warn
 
     def sample(self, sep: str) -> list[Record]:
         return _layout.first_records(self._head, sep, self._skip, quotes=self.quotes)
@@ -146,7 +157,7 @@ class _Text:
             table = table or parse_if_tidy(body, sep, texts, quotes=quotes)
         table = table or parse(self._rewrite(rows(), len(names)), ",", texts, quotes=True)
         if self.skip_lines is None or self.skip_lines:
-            self._require_examples(table, names, line_of)
+            self._require_examples(table, names, first_rows, line_of)
 
         advice = ""
         if _layout.starts_with_units(first_rows) and (len(names) > 1 or top + 1 in below):
@@ -175,20 +186,31 @@ class _Text:
         return f"skip_lines={sorted({*(self.skip_lines or ()), line})}"
 
     def _require_examples(
-        self, table: pa.Table, names: list[str], line_of: Callable[[int], int]
+        self,
+        table: pa.Table,
+        names: list[str],
+        rows: list[list[str]],
+        line_of: Callable[[int], int],
     ) -> None:
-        """Refuses a row that only sums up the others, or repeats the header."""
-        row, last = -1, str(table[0][-1].as_py()).strip()
-        if not self.skip_lines and re.fullmatch(r"(?i)((grand )?totals?|summe|gesamt):?", last):
-            row, problem = len(table) - 1, f"{last!r} looks like a row of totals."
-        elif len(names) > 1 and all(kind == "string" for kind in table.schema.types):
-            same = functools.reduce(pc.and_, map(pc.equal, table.columns, names))
-            row, problem = pc.index(same, True).as_py(), "This row holds the columns' names."
-        if row >= 0:
+        """Refuses a row that sums up the others, or repeats the header among numbers."""
+
+        def doubt(row: int, problem: str) -> str:
             keep = "" if self.skip_lines else ", or skip_lines=[] if it is an example"
-            raise UserError(
-                f"line {(line := line_of(row))}: {problem} Set {self._skipping(line)}{keep}."
-            )
+            return f"line {(line := line_of(row))}: {problem} Set {self._skipping(line)}{keep}."
+
+        last = str(table[0][-1].as_py()).strip()
+        if not self.skip_lines and re.fullmatch(r"(?i)((grand )?totals?|summe|gesamt):?", last):
+            raise UserError(doubt(len(table) - 1, f"{last!r} looks like a row of totals."))
+        if len(names) == 1 or any(kind != "string" for kind in table.schema.types):
+            return
+        same = functools.reduce(pc.and_, map(pc.equal, table.columns, names))
+        if (row := pc.index(same, True).as_py()) >= 0:
+            message = doubt(row, "This row holds the columns' names.")
+            others = [cells for cells in rows if cells != names] or [names]
+            types = functools.partial(_layout.guess_types, width=len(names), has_points=True)
+            if types(others) != types([names, *others]):
+                raise UserError(message)
+            self.warn(message)
 
     def _rewrite(self, rows: Iterable[Record], width: int) -> bytes:
         """The rows as a tidy CSV. Empty cells may trail, as many as in the first row."""

@@ -154,11 +154,28 @@ def test_the_advice_for_a_line_that_is_no_example_reads_the_file(table, text, gi
     assert lists(table(text, **given | advice))["mass"] == [1, 3]
 
 
-def test_a_header_among_words_is_no_example(table):
-    for text, header in ("a,b\nx,y\na,b\n", None), ("a,b\nx,y\n", ["a", "b"]):
-        with pytest.raises(UserError, match="This row holds the columns' names"):
-            table(text, header=header)()
-        assert "a" in lists(table(text, header=header, skip_lines=[]))["a"]
+@pytest.mark.parametrize(("text", "header"), [("a,b\nx,y\na,b\n", None), ("a,b\nx,y\n", "ab")])
+def test_a_header_among_words_may_be_an_example(table, text, header, caplog):
+    header = header and list(header)
+    assert "a" in lists(table(text, header=header, skip_lines=[]))["a"]
+    assert not caplog.text
+    assert "a" in lists(table(text, header=header))["a"]
+    assert "This row holds the columns' names" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("sep", "ids", "value"),
+    [
+        ("\t", [1, 2], "def f():\n\treturn 1"),
+        ("\t", ["a", "b"], "def f():\n\treturn 1"),
+        (",", [1, 2], "Dear Bob\nThanks, Al"),
+    ],
+)
+def test_quoted_lines_that_would_make_odd_rows_are_one_value(table, sep, ids, value, caplog):
+    file, texts = io.StringIO(), [value, "pass"]
+    csv.writer(file, delimiter=sep).writerows([("id", "text"), *zip(ids, texts, strict=True)])
+    assert lists(table(file.getvalue())) == {"id": ids, "text": texts}
+    assert not caplog.text
 
 
 @pytest.mark.parametrize(
