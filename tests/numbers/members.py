@@ -73,7 +73,7 @@ WRAPPERS = [kd.metrics.SkipIfMissing, kd.metrics.TreeMap, kd.metrics.TreeReduce]
 
 
 def each(classes):
-    return pytest.mark.parametrize("cls", list(classes), ids=public.name_of)
+    return pytest.mark.parametrize("cls", sorted(classes, key=public.name_of), ids=public.name_of)
 
 
 def taking(name):
