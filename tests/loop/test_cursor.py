@@ -167,6 +167,7 @@ def test_the_progress_in_a_checkpoint_has_the_documented_keys(tmp_path):
             "epoch_loss": 1.5 * 1 + 5.5 * -0.5 + 9.5 * -6,
             "saved_steps": [3],
             "callbacks": {},
+            "hyperparams": {},
         }
     }
 
