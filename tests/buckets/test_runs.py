@@ -149,8 +149,9 @@ def test_a_sweep_is_launched_compared_evaluated_and_exported(
 
 def test_a_launch_sees_its_processes_end_when_the_bucket_refuses(server, bucket, capsys):
     server.on_request = lambda *_: 403
-    trainer, watcher = ([sys.executable, "-c", x] for x in ("pass", "import time; time.sleep(100)"))
-    assert launch.run_here([Run(as_path(bucket), kxm.Job(), trainer, watcher)], 1) == 0
+    scripts = "raise SystemExit(1)", "import time; time.sleep(100)"
+    trainer, watcher = ([sys.executable, "-c", script] for script in scripts)
+    assert launch.run_here([Run(as_path(bucket), kxm.Job(), trainer, watcher)], 1) == 1
     assert "1 of 1 runs failed" in capsys.readouterr().err
 
 
