@@ -13,6 +13,7 @@ from kauldron_lite.losses._builtin import (
     SoftmaxCrossEntropyWithIntLabels,
     Value,
 )
+from kauldron_lite.losses._chunked import ChunkedSoftmaxCrossEntropy, token_log_probs
 from kauldron_lite.losses._loss import Loss, compute_losses
 from kauldron_lite.losses._loss import states_of as states_of
 from kauldron_lite.losses._loss import total_loss as total_loss
@@ -21,6 +22,7 @@ __all__ = [
     "L1",
     "L2",
     "AbsoluteValue",
+    "ChunkedSoftmaxCrossEntropy",
     "Huber",
     "Loss",
     "NegativeCosineSimilarity",
@@ -30,6 +32,7 @@ __all__ = [
     "SoftmaxCrossEntropyWithIntLabels",
     "Value",
     "compute_losses",
+    "token_log_probs",
 ]
 
 __getattr__ = explain_missing_names(__name__)

@@ -174,11 +174,12 @@ class SoftmaxCrossEntropyWithIntLabels(_Classification):
         labels = arrays.class_labels(labels, logits.shape)
         arrays.require_classes(logits, "SigmoidBinaryCrossEntropy")
         is_half = logits.dtype in (jnp.bfloat16, jnp.float16)
-        values = (_lean_cross_entropy if is_half else _cross_entropy)(logits, labels)
+        values = (_lean_cross_entropy if is_half else cross_entropy)(logits, labels)
         return arrays.nan_outside_classes(values, labels, logits.shape[-1])
 
 
-def _cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
+def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    """For `labels` `[..., 1]`, and of that shape."""
     logits = arrays.as_float(logits)
     peak = checkpoint_name(jax.lax.stop_gradient(logits.max(-1, keepdims=True)), "per_row")
     shifted = logits - peak
@@ -190,7 +191,7 @@ def _cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
 
 # Its backward pass keeps the logits as they came and two numbers a row, not a float32 softmax.
 _lean_cross_entropy = jax.checkpoint(
-    _cross_entropy, policy=jax.checkpoint_policies.save_only_these_names("per_row")
+    cross_entropy, policy=jax.checkpoint_policies.save_only_these_names("per_row")
 )
 
 

@@ -31,6 +31,9 @@ IMAGES = {"pred": A, "target": B}
 PICTURE = {"num_images": 1, "cmap": "magma", "rearrange": "b h w c -> b w h c"}
 SAMPLES = {
     kd.losses.AbsoluteValue: Sample(VALUES),
+    kd.losses.ChunkedSoftmaxCrossEntropy: Sample(
+        {"hidden": X[:, :2], "head": Y[:3, :2], "labels": LABELS}
+    ),
     kd.losses.Huber: Sample(PAIR, {"delta": 0.1}),
     kd.losses.L1: Sample(PAIR),
     kd.losses.L2: Sample(PAIR),

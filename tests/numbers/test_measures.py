@@ -150,7 +150,8 @@ def test_each_option_has_an_effect(cls):
         options |= {"weight": 2.0, "normalize_by": "values"}
         inputs = {"mask": np.arange(6)[:, None] > 0}
     of_another_option = {"rearrange_kwargs", "model", "resolution"}
-    assert options_of(cls) - of_another_option == set(options)
+    of_layout = {"num_chunks", "class_axis"}  # See tests/losses/test_chunked.py.
+    assert options_of(cls) - of_another_option - of_layout == set(options)
     changes = [{}, *({name: value} for name, value in options.items())]
     results = {pickle.dumps(result(cls, fields, **inputs)) for fields in changes}
     assert len(results) == len(changes)
