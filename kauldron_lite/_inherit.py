@@ -1,12 +1,12 @@
 """Fields that a component takes from its `Trainer` unless the user sets them."""
 
-import copy
 import dataclasses
 import functools
 import operator
 from collections.abc import Mapping
 from typing import Any, NoReturn, Self, TypeVar
 
+from kauldron_lite._copies import copy_with
 from kauldron_lite._errors import UserError
 
 _T = TypeVar("_T")
@@ -63,7 +63,7 @@ class Inheriting:
         """A copy with some fields changed. A field given here is no longer inherited."""
         inherited = vars(self).get("_inherited", {})
         kept = {name: filled for name, filled in inherited.items() if name not in changes}
-        return _copy_with(self, **changes, _inherited=kept)
+        return _rebuilt(self, **changes, _inherited=kept)
 
     def update_from_root_cfg(self, root_cfg: Any) -> Self:
         """A copy with its inherited fields taken from that trainer."""
@@ -128,17 +128,16 @@ def _fill_component(component: Any, root: Any) -> Any:
             inherited[field.name] = (source, new)
         if new is not value:
             values[field.name] = new
-    return _copy_with(component, **values, _inherited=inherited) if values else component
+    return _rebuilt(component, **values, _inherited=inherited) if values else component
 
 
-def _copy_with(component: Any, **changes: Any) -> Any:
+def _rebuilt(component: Any, **changes: Any) -> Any:
     owner = next(cls for cls in type(component).__mro__ if "__init__" in vars(cls))
     if "__dataclass_fields__" in vars(owner):
         return dataclasses.replace(component, **changes)
     # A plain subclass with its own `__init__` cannot be rebuilt from its fields.
-    clone = copy.copy(component)
-    for name in vars(component):
+    clone = copy_with(component, **changes)
+    for name in vars(component).keys() - changes.keys():
         if isinstance(getattr(type(clone), name, None), functools.cached_property):
             del vars(clone)[name]
-    vars(clone).update(changes)
     return clone

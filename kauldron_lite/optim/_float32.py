@@ -4,11 +4,12 @@ Optax gives its state and its hyperparameters the type of the weights. In bfloat
 is 1 and a slow average never moves. In float16, its 1e-8 is 0.
 """
 
-import copy
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+
+from kauldron_lite._copies import copy_with
 
 
 def is_half(array: Any) -> bool:
@@ -36,9 +37,4 @@ def in_float32(optimizer: Any) -> Any:
             )
         return updates, state
 
-    if hasattr(optimizer, "_fields"):  # Its class tells Optax whether it takes `extra`.
-        return optimizer._replace(init=init, update=update)
-    if not hasattr(optimizer, "__dict__"):
-        return optimizer
-    vars(clone := copy.copy(optimizer)).update(init=init, update=update)
-    return clone
+    return copy_with(optimizer, init=init, update=update)

@@ -6,17 +6,17 @@ only in those constants then have the same program.
 """
 
 import contextlib
-import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 from jax.extend import core, source_info_util
 
-_T = TypeVar("_T")
+from kauldron_lite._copies import copy_with
+
 NUMBERS = jax.ShapeDtypeStruct((1024,), np.uint32)  # Those that find no room stay constants.
 _LARGEST_TABLE = 64  # Such as the boundaries of a schedule.
 
@@ -69,10 +69,8 @@ class Lifter(contextlib.ExitStack):
         if self._source is None or not (plain := getattr(owner, method, None)):
             return owner
         lifted, trace = self.function(plain, name), core.get_opaque_trace_state()
-        if method in getattr(owner, "_fields", ()):  # Optax's transformations are named tuples.
-            return owner._replace(**{method: lifted})
-        if not hasattr(owner, "__dict__"):
-            return owner
+        if isinstance(owner, tuple) or not hasattr(owner, "__dict__"):  # As Optax's are.
+            return copy_with(owner, **{method: lifted})
 
         def in_this_trace_only(*args: Any, **kwargs: Any) -> Any:
             # The copy may equal `owner`, for which a `jax.jit` would then reuse what it traced.
@@ -81,12 +79,6 @@ class Lifter(contextlib.ExitStack):
         clone = copy_with(owner, **{method: in_this_trace_only})
         self.callback(vars(clone).pop, method)  # A loss lives on as the parent of its state.
         return clone
-
-
-def copy_with(owner: _T, **attributes: Any) -> _T:
-    """A copy that does not run `__init__` again."""
-    vars(clone := copy.copy(owner)).update(attributes)
-    return clone
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """What can be told of a step by shapes alone."""
 
-import dataclasses
 import logging
 import re
 from collections.abc import Callable
@@ -23,6 +22,7 @@ from kauldron_lite.data import (
 from kauldron_lite.optim import is_half
 from kauldron_lite.state import Context, TrainState, by_tag
 from kauldron_lite.step._chunk import equations
+from kauldron_lite.step._numbers import Numbers
 from kauldron_lite.step._train_step import Backward, TrainStep
 from kauldron_lite.step._trees import outputs_that_vary, specs_of
 
@@ -103,7 +103,7 @@ def require_backward(step: TrainStep, state: TrainState, batch: Batch) -> None:
         calls.append(None)
         return backward(context)
 
-    spy = dataclasses.replace(step, backward_hooks=(note_call, *step.backward_hooks))
+    spy = step._with(backward_hooks=(note_call, *step.backward_hooks), _numbers=Numbers())
     equations(spy, state, batch)
     if not calls:
         ignored = " and ".join(name for name, is_set in settings.items() if is_set)

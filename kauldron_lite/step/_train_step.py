@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import optax
 from jax.experimental import checkify
 
+from kauldron_lite._copies import copy_with
 from kauldron_lite._errors import UserError, require_sizes
 from kauldron_lite._inherit import Inheriting, inherit
 from kauldron_lite._types import Batch, Params, PyTree
@@ -30,7 +31,7 @@ from kauldron_lite.step._adapter import ModelAdapter, adapter_for
 from kauldron_lite.step._compiler import one_off_options
 from kauldron_lite.step._forward import Auxiliaries, forward_with_loss
 from kauldron_lite.step._gauges import TokenCount
-from kauldron_lite.step._numbers import Lifter, Numbers, copy_with
+from kauldron_lite.step._numbers import Lifter, Numbers
 from kauldron_lite.step._precision import Precision
 from kauldron_lite.step._program import Program
 from kauldron_lite.step._trees import (
