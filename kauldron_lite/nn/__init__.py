@@ -14,6 +14,10 @@ from kauldron_lite.nn._interms import interms_property
 from kauldron_lite.nn._layers import Dropout, Identity, Rearrange, Reduce
 from kauldron_lite.nn._mode import set_train_property, train_property
 from kauldron_lite.nn._models import DummyModel, FlatAutoencoder, Sequential
+from kauldron_lite.nn._preloaded import Preloaded
+from kauldron_lite.nn._preloaded import Preloads as Preloads
+from kauldron_lite.nn._preloaded import loading_nothing as loading_nothing
+from kauldron_lite.nn._preloaded import with_loaded as with_loaded
 
 __all__ = [
     "ConvNet",
@@ -25,6 +29,7 @@ __all__ = [
     "Identity",
     "Lora",
     "Mlp",
+    "Preloaded",
     "Rearrange",
     "Reduce",
     "Sampler",

@@ -12,6 +12,7 @@ from kauldron_lite.sharding._processes import (
 )
 from kauldron_lite.sharding._processes import is_primary as is_primary
 from kauldron_lite.sharding._rules import FSDPSharding, PathRules
+from kauldron_lite.sharding._shares import put_whole as put_whole
 from kauldron_lite.sharding._strategy import ShardingStrategy
 from kauldron_lite.sharding._trees import (
     FIRST_DIM,

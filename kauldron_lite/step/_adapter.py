@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import jax
 
 from kauldron_lite._types import Params, PyTree
+from kauldron_lite.nn import Preloads
 from kauldron_lite.state import Context
 from kauldron_lite.step._linen import LinenAdapter
 
@@ -16,8 +17,8 @@ class ModelAdapter(Protocol):
 
     def init(
         self, context: Context, rngs: Mapping[str, jax.Array], method: str | None
-    ) -> tuple[Params, PyTree]:
-        """New weights and collections for the context's batch, boxed with any metadata."""
+    ) -> tuple[Params, PyTree, Preloads]:
+        """New weights and collections, boxed with any metadata, and what brings its own."""
 
     def unbox(self, tree: PyTree) -> PyTree:
         """The bare arrays of what `init` gave."""

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from kauldron_lite import kontext
 from kauldron_lite._types import Params, PyTree
-from kauldron_lite.nn import model_inputs, set_train_property
+from kauldron_lite.nn import Preloads, model_inputs, set_train_property
 from kauldron_lite.state import Context
 
 _MATRIX_LAYERS = (
@@ -39,9 +39,11 @@ class LinenAdapter:
 
     def init(
         self, context: Context, rngs: Mapping[str, jax.Array], method: str | None
-    ) -> tuple[Params, PyTree]:
-        args, kwargs = model_inputs(self.model, context)
-        return _split(self.model.init(dict(rngs), *args, method=method, mutable=True, **kwargs))
+    ) -> tuple[Params, PyTree, Preloads]:
+        (args, kwargs), preloads = model_inputs(self.model, context), Preloads()
+        with intercept(preloads.record, key=preloads):
+            variables = self.model.init(dict(rngs), *args, method=method, mutable=True, **kwargs)
+        return *_split(variables), preloads
 
     def unbox(self, tree: PyTree) -> PyTree:
         return nn.unbox(tree)

@@ -19,12 +19,13 @@ from kauldron_lite.data import (
     require_batch_size,
     without_text,
 )
+from kauldron_lite.nn import loading_nothing
 from kauldron_lite.optim import is_half
 from kauldron_lite.state import Context, TrainState, by_tag
 from kauldron_lite.step._chunk import equations
 from kauldron_lite.step._numbers import Numbers
 from kauldron_lite.step._train_step import Backward, TrainStep
-from kauldron_lite.step._trees import outputs_that_vary, specs_of
+from kauldron_lite.step._trees import outputs_that_vary, specs_of, with_shardings
 
 _log = logging.getLogger(__name__)
 
@@ -53,12 +54,9 @@ def batch_spec_of(step: TrainStep, ds: Pipeline) -> Batch:
 
 def state_specs_of(step: TrainStep, init: Callable[[], TrainState], batch: Batch) -> TrainState:
     """The shapes, types and shardings of the state that `init` makes."""
-    state = jax.eval_shape(init)
-    return jax.tree.map(
-        lambda spec, sharding: jax.ShapeDtypeStruct(spec.shape, spec.dtype, sharding=sharding),
-        state,
-        step._shardings(state, batch),
-    )
+    with loading_nothing():
+        state = jax.eval_shape(init)
+    return with_shardings(state, step._shardings(state, batch))
 
 
 def require_losses(step: TrainStep) -> None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.experimental import checkify
 
@@ -16,13 +17,14 @@ from kauldron_lite._inherit import Inheriting, inherit
 from kauldron_lite._types import Batch, Params, PyTree
 from kauldron_lite.data import without_text
 from kauldron_lite.losses import total_loss
-from kauldron_lite.nn import set_train_property
+from kauldron_lite.nn import Preloads, set_train_property, with_loaded
 from kauldron_lite.optim import in_float32, is_half
 from kauldron_lite.sharding import ShardingStrategy
 from kauldron_lite.state import (
     AuxiliariesState,
     Context,
     InitTransform,
+    NoopTransform,
     RngStreams,
     TrainState,
 )
@@ -39,6 +41,7 @@ from kauldron_lite.step._trees import (
     require_same_specs,
     same_structure,
     specs_of,
+    with_shardings,
 )
 
 Backward = Callable[[Context], tuple[Params, Context]]
@@ -91,17 +94,23 @@ class TrainStep(Inheriting):
         spec = specs_of(without_text(elem_spec))
         options = one_off_options(self.sharding.platform, deterministic=self._deterministic is True)
 
-        def sharded(function: Callable[..., TrainState]) -> Callable[..., TrainState]:
-            def init(*args: TrainState) -> TrainState:
-                return self._lay_out(function(*args), spec, model_method)
+        def sharded(function: Callable[[Any], TrainState], given: Any, donate: bool) -> TrainState:
+            def init(given: Any) -> TrainState:
+                return self._lay_out(function(given), spec, model_method)
 
-            return Program(init, self.sharding, compiler_options=options)
+            settings = {"compiler_options": options, "donate_argnums": 0 if donate else ()}
+            return Program(init, self.sharding, **settings)(given)
 
-        state = sharded(lambda: self._init_model(spec, model_method=model_method))()
+        def new_state(loaded: Any) -> TrainState:
+            step = self._with(_loaded=loaded) if loaded else self
+            return step._init_model(spec, model_method=model_method)
+
+        state = sharded(new_state, self._load(spec, model_method), donate=True)
         if not skip_transforms:
             state = self._init_transform(state)
         if self.optimizer is not None and not skip_optimizer:
-            state = sharded(self._beside(state.params)._init_optimizer)(state)
+            is_ours = type(self) is TrainStep and isinstance(self.init_transform, NoopTransform)
+            state = sharded(self._beside(state.params)._init_optimizer, state, donate=is_ours)
         if not skip_transforms:
             state = self._init_transform_after_optimizer(state)
         return state
@@ -175,7 +184,8 @@ class TrainStep(Inheriting):
         )
 
     def _init_model(self, elem_spec: Batch, *, model_method: str | None = None) -> TrainState:
-        params, collections = self._adapter.unbox(self._variables(elem_spec, model_method))
+        params, collections, _ = self._adapter.unbox(self._variables(elem_spec, model_method))
+        params, collections = with_loaded(params, collections, self._loaded)
         return TrainState(
             step=jnp.int32(0),
             params=params,
@@ -183,6 +193,15 @@ class TrainStep(Inheriting):
             opt_state=None,
             loss_scale=self.precision._first_scale(),
         )
+
+    def _load(self, elem_spec: Batch, method: str | None) -> dict[Any, jax.Array]:
+        """The weights that modules bring with them."""
+        *boxed, preloads = jax.eval_shape(lambda: self._variables(elem_spec, method))
+        if not preloads.is_wanted:
+            return {}
+        state = TrainState(step=np.int32(0), params=boxed[0], collections=boxed[1], opt_state=None)
+        specs = with_shardings(self._adapter.unbox(state), self.sharding.state_shardings(state))
+        return preloads.load({"params": specs.params, **specs.collections})
 
     def _init_transform(self, state: TrainState) -> TrainState:
         return self.init_transform.transform(state)
@@ -198,7 +217,7 @@ class TrainStep(Inheriting):
         has_half = any(map(is_half, jax.tree.leaves(params)))
         return self._with(optimizer=in_float32(self.optimizer)) if has_half else self
 
-    def _variables(self, elem_spec: Batch, method: str | None) -> tuple[Params, PyTree]:
+    def _variables(self, elem_spec: Batch, method: str | None) -> tuple[Params, PyTree, Preloads]:
         """New parameters and collections, still in their boxes of partitioning metadata."""
         leaves, structure = jax.tree.flatten(elem_spec)
         program = self._program(_new_variables, static_argnums=(0, 1, 2))
@@ -315,6 +334,10 @@ class TrainStep(Inheriting):
         return adapter_for(self.model)
 
     @functools.cached_property
+    def _loaded(self) -> dict[Any, jax.Array]:
+        return {}
+
+    @functools.cached_property
     def _lifter(self) -> Lifter:
         return Lifter()
 
@@ -345,13 +368,13 @@ def _with_lifted_weights(losses: Any, lifter: Lifter, tag: str) -> Any:
 
 def _new_variables(
     step: TrainStep, leaves: Sequence[Any], structure: Any, method: str | None
-) -> tuple[Params, PyTree]:
+) -> tuple[Params, PyTree, Preloads]:
     batch = structure.unflatten([jnp.zeros(spec.shape, spec.dtype) for spec in leaves])
     context = Context(step=jnp.int32(0), batch=batch)
     with step.sharding.set_global_mesh(), set_train_property(True):
         init = functools.partial(step._adapter.init, context, step.rng_streams.init_rngs(), method)
-        params, collections = step._unchecked(init)
-    return step.precision._cast_params(params), collections
+        params, collections, preloads = step._unchecked(init)
+    return step.precision._cast_params(params), collections, preloads
 
 
 def _plain_step(

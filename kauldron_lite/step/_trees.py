@@ -20,6 +20,11 @@ def specs_of(tree: Any) -> Any:
     return jax.tree.map(spec, tree)
 
 
+def with_shardings(tree: Any, shardings: Any) -> Any:
+    """The specs of `tree`, each with its sharding."""
+    return jax.tree.map(lambda x, sharding: x.update(sharding=sharding), specs_of(tree), shardings)
+
+
 def inputs_read(function: Any, *inputs: Any) -> Any:
     """`inputs` with each leaf replaced by whether `function` reads its value.
 
