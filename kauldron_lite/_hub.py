@@ -1,9 +1,11 @@
 """The files of a pretrained model, from a folder or from the Hugging Face Hub."""
 
 import json
+import logging
 import os
 import pathlib
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 from kauldron_lite._errors import UserError, import_extra
@@ -22,6 +24,11 @@ def fetch(source: Source, patterns: Sequence[str], revision: str | None = None) 
         found = hub.snapshot_download(
             source, revision=revision, allow_patterns=list(patterns), ignore_patterns="*/*"
         )
+    except hub.errors.GatedRepoError as error:
+        raise UserError(
+            f"{source!r} is a gated model. Accept its terms on its page of the Hugging Face Hub, "
+            "then log in with `hf auth login`, or set HF_TOKEN."
+        ) from error
     except Exception as error:  # Those of its HTTP client have no base in common with its own.
         reason = " ".join(str(error).split())
         raise UserError(
@@ -29,6 +36,26 @@ def fetch(source: Source, patterns: Sequence[str], revision: str | None = None) 
             f"name and the network; a private model needs `hf auth login`.\n  {reason:.300}"
         ) from error
     return pathlib.Path(found)
+
+
+def lasting_name(source: Source) -> str:
+    """A name on the Hub, or a folder that stays the same one if the current folder changes."""
+    folder = pathlib.Path(source).expanduser()
+    return os.path.abspath(folder) if folder.is_dir() else os.fspath(source)
+
+
+def import_transformers() -> ModuleType:
+    """`transformers`, without its notice that PyTorch is missing."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return "PyTorch was not found" not in record.getMessage()
+
+    logger = logging.getLogger("transformers")
+    logger.addFilter(is_news)
+    try:
+        return import_extra("transformers", extra="pretrained")
+    finally:
+        logger.removeFilter(is_news)
 
 
 def read_json(path: pathlib.Path) -> dict[str, Any]:

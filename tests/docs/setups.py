@@ -16,6 +16,7 @@ import optax
 
 from kauldron_lite import cli, kd, konfig
 from tests import toys
+from tests.data.loaders import chats
 from tests.docs import pages
 from tests.models import gpt2s
 
@@ -40,6 +41,16 @@ def readme(page, monkeypatch):
     yield
     assert cli.main(["train", "--cfg=my_config.py", "--cfg.seed=1"]) == 0
     assert toys.rows(pathlib.Path("runs/my_config"), "eval")[-1]["metrics/accuracy"] > 0.9
+
+
+def chat(page, monkeypatch):
+    """A folder with the model's name stands in for the Hub."""
+    chats.save_tokenizer(pathlib.Path(chats.SMOLLM2))
+    records = [chats.record(f"Question {i}?", f"Answer {i}.") for i in range(200)]
+    chats.write(pathlib.Path("chats.jsonl"), *records)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(pathlib.Path("cache").absolute()))
+    yield
+    assert next(iter(page.streamed.replace(seed=0, num_workers=0)))["mask"].shape == (8, 512)
 
 
 def checkpoints(page, monkeypatch):

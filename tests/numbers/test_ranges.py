@@ -54,6 +54,7 @@ REQUIRED = {
     "shuffle": False,
     "source": [toys.blobs()],
     "split": "train",
+    "tokenizer": "nowhere",
     "train_ds": toys.pipeline(),
     "vrange": (0, 1),
     "workdir": "nowhere",

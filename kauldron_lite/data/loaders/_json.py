@@ -13,11 +13,15 @@ _AFTER_ITEM = re.compile(r"\s*(?:(,)|\]\s*\Z)")
 
 
 def json_values(
-    text: str, make_object: Callable[[list[tuple[str, Any]]], Any] | None, *, is_list: bool
+    text: str,
+    make_object: Callable[[list[tuple[str, Any]]], Any] | None,
+    *,
+    is_list: bool,
+    line: int = 1,
 ) -> Iterator[tuple[int, Any]]:
-    """The items of one list, or else the values that follow each other in `text`."""
+    """The items of one list, or else the values that follow each other in `text` from `line` on."""
     decode = json.JSONDecoder(object_pairs_hook=make_object).raw_decode
-    line, start, end = 1, 0, text.index("[") + 1 if is_list else 0
+    above, start, end = line - 1, 0, text.index("[") + 1 if is_list else 0
     if is_list and re.fullmatch(r"\s*\[\s*\]\s*", text):
         return
     while (found := _SPACE.match(text, end).end()) < len(text) or is_list:  # type: ignore[union-attr]
@@ -29,8 +33,8 @@ def json_values(
         except json.JSONDecodeError as error:
             rest = brief(text[error.pos : error.pos + 30].partition("\n")[0])
             raise UserError(
-                f"line {line}: This is not JSON. {error.msg}: line {error.lineno}, character "
-                f"{error.colno}, at {rest}."
+                f"line {line}: This is not JSON. {error.msg}: line {above + error.lineno}, "
+                f"character {error.colno}, at {rest}."
             ) from None
         except (ValueError, RecursionError) as error:
             raise UserError(f"line {line}: {error}.") from None

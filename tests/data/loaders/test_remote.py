@@ -14,6 +14,7 @@ def test_a_loader_says_that_it_reads_only_local_files(scheme):
     for loader in (
         loaders.Table(url),
         loaders.Npz(url),
+        loaders.Chat(url, tokenizer="."),
         loaders.ImageFolder(url),
         loaders.TextWindows(url, length=1),
     ):
