@@ -44,12 +44,15 @@ def layout_files(model: Any, state: TrainState, layout: str, classes: Classes) -
     if jax.tree.leaves(state.collections):
         _log.warning("The layout %r leaves out %s.", layout, " and ".join(state.collections))
     texts = model.export_files(layout) if hasattr(model, "export_files") else {}
-    for name in texts:
+    has_name = hasattr(model, "export_weights_name")
+    weights_name = model.export_weights_name(layout) if has_name else WEIGHTS
+    for name in (weights_name, *texts):
         require_folder_name("a file of a layout", name)
     weights = _safetensors(
         model.export_params(_on_host(state.params), layout), {"format": "pt"}, classes
     )
-    return {WEIGHTS: weights} | {name: text.encode() for name, text in texts.items()}
+    files = {name: x.encode() if isinstance(x, str) else x for name, x in texts.items()}
+    return {weights_name: weights} | files
 
 
 def write(
