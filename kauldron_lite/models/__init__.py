@@ -4,6 +4,7 @@ from kauldron_lite.models._classifiers import ConvNet as ConvNet
 from kauldron_lite.models._classifiers import Mlp as Mlp
 from kauldron_lite.models._gpt2 import Gpt2 as Gpt2
 from kauldron_lite.models._lora import Lora as Lora
+from kauldron_lite.models._pretrained import from_pretrained as from_pretrained
 from kauldron_lite.models._sampler import Sampler as Sampler
 from kauldron_lite.models._tokenizers import Detokenize as Detokenize
 from kauldron_lite.models._tokenizers import Tokenize as Tokenize

@@ -13,6 +13,14 @@ from flax import linen as nn
 from kauldron_lite import kontext
 from kauldron_lite._errors import UserError, require_count, require_within
 from kauldron_lite.models import _gpt2_layout
+from kauldron_lite.models._kernels import (
+    compute_dtype,
+    is_ampere_or_later,
+    keep_gradients_apart,
+    remember,
+    slots_from,
+    suits_cudnn,
+)
 from kauldron_lite.nn import Dropout
 from kauldron_lite.sharding import target_device
 
@@ -59,15 +67,15 @@ class Gpt2(nn.Module):
             raise UserError(f"{length} tokens are more than Gpt2.max_length, {self.max_length}.")
         init = nn.initializers.normal(_STD)
         embed = functools.partial(nn.Embed, features=self.hidden_size, embedding_init=init)
-        words = embed(self.vocab_size, promote_dtype=_keep_gradients_apart, name="wte")
+        words = embed(self.vocab_size, promote_dtype=keep_gradients_apart, name="wte")
         places = embed(self.max_length, name="wpe")
-        positions = start + jnp.arange(tokens.shape[1])
+        positions = slots_from(start, tokens.shape[1])
         # A lookup would count a negative index from the end, and a full cache would overwrite.
         is_known = (tokens >= 0) & (positions >= 0) & (positions < (cache_size or self.max_length))
         x = jnp.where(is_known[..., None], words(tokens) + places(positions), jnp.nan)
         x = _drop(x, self.dropout)
         # The residual stream keeps the type of the weights. Each branch is in `dtype` throughout.
-        dtype, out_std = _compute_dtype(), _STD / (2 * self.num_layers) ** 0.5
+        dtype, out_std = compute_dtype(), _STD / (2 * self.num_layers) ** 0.5
         block = nn.remat(_Block) if self.remat else _Block
         for index in range(self.num_layers):
             attn = _Attention(
@@ -91,6 +99,16 @@ class Gpt2(nn.Module):
         """Hugging Face's tensors by dotted path, if its config.json describes this model."""
         _gpt2_layout.require_same_model(self, folder / "config.json")
         return _gpt2_layout.from_tensors(tensors)
+
+    @nn.nowrap
+    def hub_modules(self, layer: str) -> list[str]:
+        """The module of `transformers` that is the layer at a dotted path."""
+        return ["transformer." + layer.replace("h_", "h.", 1)]
+
+    @property
+    def peft_config(self) -> dict[str, Any]:
+        """What the config of PEFT's adapters says of their base model."""
+        return {"fan_in_fan_out": True}
 
 
 class _Block(nn.Module):
@@ -118,20 +136,15 @@ class _Attention(nn.Module):
         qkv = jnp.split(_dense(x, 3 * width, _STD, "c_attn"), 3, axis=-1)
         q, k, v = (part.reshape(batch, length, self.num_heads, -1) for part in qkv)
         if self.cache_size:
-            k, v = self._remember("keys", k, start), self._remember("values", v, start)
-            is_past = jnp.arange(self.cache_size) <= start + jnp.arange(length)[:, None]
+            k = remember(self, "keys", k, start, self.cache_size)
+            v = remember(self, "values", v, start, self.cache_size)
+            is_past = jnp.arange(self.cache_size) <= slots_from(start, length)[:, None, :, None]
             y = _plain_attention(q, k, v, mask=is_past)
-        elif self.fused and _suits_cudnn(q, target_device()):
+        elif self.fused and suits_cudnn(q, target_device()):
             y = jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")
         else:
             y = _plain_attention(q, k, v, is_causal=True)
         return _dense(y.reshape(x.shape), width, self.out_std, "c_proj")
-
-    def _remember(self, name: str, new: jax.Array, start: Any) -> jax.Array:
-        shape = (new.shape[0], self.cache_size, *new.shape[2:])
-        cache = self.variable("cache", name, jnp.zeros, shape, new.dtype)
-        cache.value = jax.lax.dynamic_update_slice_in_dim(cache.value, new, start, axis=1)
-        return cache.value
 
 
 class _FeedForward(nn.Module):
@@ -155,26 +168,6 @@ def _drop(x: jax.Array, rate: float) -> jax.Array:
     return Dropout(rate)(x) if rate else x
 
 
-def _keep_gradients_apart(*arrays: Any, **options: Any) -> list[Any]:
-    """Else XLA scatters the lookup's gradient onto the head's, which FSDP must gather for it."""
-    promoted = nn.dtypes.promote_dtype(*arrays, **options)
-    is_lookup, is_spread = len(arrays) == 1, jax.sharding.get_abstract_mesh().size > 1
-    return jax.lax.optimization_barrier(promoted) if is_lookup and is_spread else promoted
-
-
-def _compute_dtype() -> Any:
-    """The type that the trainer's precision gives to a dense layer here, or None."""
-    seen = []
-
-    def note(*arrays: Any, dtype: Any) -> Any:
-        seen.append(dtype)
-        return arrays
-
-    layer = nn.Dense(1, promote_dtype=note, parent=None)  # type: ignore[arg-type]
-    jax.eval_shape(lambda: layer.init(jax.random.key(0), jnp.zeros(1)))
-    return seen[0]
-
-
 def _plain_attention(q: jax.Array, k: jax.Array, v: jax.Array, **options: Any) -> jax.Array:
     def attend(dtype: Any) -> jax.Array:
         arrays = (x.astype(dtype) for x in (q, k, v))
@@ -191,21 +184,5 @@ def _plain_attention(q: jax.Array, k: jax.Array, v: jax.Array, **options: Any) -
     return attend(q.dtype)
 
 
-def _suits_cudnn(query: Any, device: Any) -> bool:
-    """It needs an NVIDIA GPU from Ampere on, half precision, and no axis left free for export."""
-    return (
-        _is_ampere_or_later(device)
-        and query.dtype in (jnp.bfloat16, jnp.float16)
-        and not any(map(jax.export.is_symbolic_dim, query.shape))
-        and query.shape[1] > 1
-        and query.shape[3] in range(8, 129, 8)
-    )
-
-
-def _is_ampere_or_later(device: Any) -> bool:
-    generation = str(getattr(device, "compute_capability", "")).partition(".")[0]
-    return generation.isdigit() and int(generation) >= 8
-
-
 def _may_predate_ampere(device: Any) -> bool:
-    return device is None or (device.platform == "gpu" and not _is_ampere_or_later(device))
+    return device is None or (device.platform == "gpu" and not is_ampere_or_later(device))

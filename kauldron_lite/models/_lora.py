@@ -14,9 +14,10 @@ import numpy as np
 from flax import linen as nn
 from flax import traverse_util
 
-from kauldron_lite._errors import UserError, require_count, require_positive, suggest
-from kauldron_lite._hub import read_json
-from kauldron_lite.nn import Wrapper, is_adapter
+from kauldron_lite._errors import UserError, located, require_count, require_positive, suggest
+from kauldron_lite._hub import Source, read_json
+from kauldron_lite.models import _peft
+from kauldron_lite.nn import Preloaded, Wrapper, is_adapter, set_train_property
 
 _log = logging.getLogger(__name__)
 _DENSE_CALLS = (inspect.unwrap(nn.Dense.__call__), inspect.unwrap(nn.DenseGeneral.__call__))
@@ -50,8 +51,23 @@ class Lora(Wrapper):
             raise UserError(f"Lora.layers is no regular expression: {self.layers!r}.") from None
         super().__post_init__()
 
+    @staticmethod
+    def from_peft(model: nn.Module, source: Source, *, revision: str | None = None) -> "Lora":
+        """`model` with the adapters in PEFT's files, which a new run then starts from.
+
+        Args:
+            model: One from `from_pretrained`, or any other that has `hub_modules`.
+            source: A folder or a name on the Hub. Its files tell `layers`, `rank` and `alpha`.
+            revision: The branch, tag or commit on the Hub.
+        """
+        if not hasattr(model, "hub_modules"):
+            raise UserError(f"A {type(model).__name__} has no `hub_modules` to name PEFT's layers.")
+        adapters = _peft.Adapters.at(source, revision)
+        with located(f"Cannot load {source}"):
+            return PeftLora(model, **adapters.settings(), adapters=adapters)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        model = self.model.copy(parent=self.scope.rewound())  # type: ignore[union-attr]
+        model = self._bound_model()
         with _active((self.layers, self.rank, self.alpha)), nn.intercept_methods(self._adapt):
             output = model(*args, **kwargs)
         paths = _by_path(self.variables.get("params", {}))
@@ -62,6 +78,14 @@ class Lora(Wrapper):
                 f"layer. {suggest(self.layers, layers)}"
             )
         return output
+
+    def without_adapters(self, *args: Any, **kwargs: Any) -> Any:
+        """What `model` alone gives, from the same weights: a reference with no second copy."""
+        return self._bound_model()(*args, **kwargs)
+
+    @nn.nowrap
+    def _bound_model(self) -> nn.Module:
+        return self.model.copy(parent=self.scope.rewound())  # type: ignore[union-attr]
 
     @nn.nowrap
     def _adapt(self, call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
@@ -106,20 +130,36 @@ class Lora(Wrapper):
 
     @property
     def export_layouts(self) -> tuple[str, ...]:
-        """The adapters alone, the merged weights, and those in any layout of the model's."""
-        return (*_OWN_LAYOUTS, *getattr(self.model, "export_layouts", ()))
+        """The adapters alone, the merged weights, those in the model's layouts, and PEFT's."""
+        peft = ["peft"] * hasattr(self.model, "hub_modules")
+        return (*_OWN_LAYOUTS, *getattr(self.model, "export_layouts", ()), *peft)
 
     @nn.nowrap
     def export_params(self, params: Any, layout: str) -> dict[str, np.ndarray]:
         """The tensors of a layout, by name."""
         if layout == "adapters":
-            return {path: np.asarray(x) for path, x in _by_path(params).items() if is_adapter(path)}
+            return jax.tree.map(np.asarray, _adapters_in(params))
+        if layout == "peft":
+            return _peft.to_tensors(self.export_params(params, "adapters"), self.model.hub_modules)
         merged = self.merge(params)
         return _by_path(merged) if layout == "merged" else self.model.export_params(merged, layout)
 
     @nn.nowrap
-    def export_files(self, layout: str) -> dict[str, str]:
-        """The text files of a layout, by name."""
+    def export_weights_name(self, layout: str) -> str:
+        """The file that holds the tensors of a layout."""
+        return _peft.WEIGHTS if layout == "peft" else "model.safetensors"
+
+    @nn.nowrap
+    def export_files(self, layout: str) -> dict[str, str | bytes]:
+        """The other files of a layout, by name."""
+        if layout == "peft":
+            tokens = np.zeros((1, 1), np.int32)
+            with set_train_property(False):
+                params = jax.eval_shape(self.clone().init, jax.random.key(0), tokens)["params"]
+            modules = _peft.modules_of(_adapters_in(params), self.model.hub_modules)
+            config = _peft.to_config(modules, self.rank, self.alpha)
+            config |= getattr(self.model, "peft_config", {})
+            return {_peft.CONFIG: json.dumps(config, indent=2) + "\n"}
         if layout == "adapters":
             settings = {"layers": self.layers, "rank": self.rank, "alpha": self.alpha}
             return {"lora.json": json.dumps(settings, indent=2) + "\n"}
@@ -129,6 +169,8 @@ class Lora(Wrapper):
     @nn.nowrap
     def import_params(self, tensors: Any, layout: str, folder: pathlib.Path) -> dict[str, Any]:
         """The tensors of a layout, by dotted path."""
+        if layout == "peft":
+            raise UserError("PEFT's adapters are loaded by kd.nn.Lora.from_peft(model, source).")
         if layout not in _OWN_LAYOUTS:
             return self.model.import_params(tensors, layout, folder)
         if layout == "adapters":
@@ -136,6 +178,26 @@ class Lora(Wrapper):
             if alpha != self.alpha:
                 raise UserError(f"Its adapters need Lora.alpha={alpha}, not {self.alpha}.")
         return tensors
+
+
+class PeftLora(Lora, Preloaded):
+    """A `Lora` that brings its adapters. `Lora.from_peft` makes one."""
+
+    adapters: _peft.Adapters | None = None
+
+    @nn.nowrap
+    def load_variables(self, specs: Any) -> dict[str, Any]:
+        """The adapters, and whatever the model brings, since the two share their paths."""
+        assert self.adapters is not None
+        with located(f"Cannot load {self.adapters.source}"):
+            adapters = self.adapters.load(_adapters_in(specs["params"]), self.model.hub_modules)
+        base = self.model.load_variables(specs) if isinstance(self.model, Preloaded) else {}
+        params = _by_path(base.get("params", {})) | adapters
+        return base | {"params": traverse_util.unflatten_dict(params, sep=".")}
+
+
+def _adapters_in(params: Any) -> dict[str, Any]:
+    return {path: x for path, x in _by_path(params).items() if is_adapter(path)}
 
 
 def _by_path(params: Any) -> dict[str, Any]:

@@ -1,28 +1,58 @@
 """Text from a language model."""
 
-from typing import Any
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
 from kauldron_lite import kontext
-from kauldron_lite._errors import UserError, require_count, require_optional_counts
+from kauldron_lite._errors import (
+    UserError,
+    require_count,
+    require_kind,
+    require_optional_counts,
+    require_positive,
+    require_sizes,
+    require_within,
+)
 from kauldron_lite.metrics import arrays
-from kauldron_lite.nn import set_train_property
+from kauldron_lite.nn import Wrapper, set_train_property
+
+
+class _Progress(NamedTuple):
+    count: Any  # Of the tokens that an unfinished row has gained
+    tokens: jax.Array
+    lengths: jax.Array
+    has_stopped: jax.Array
+    cache: Any
 
 
 class Sampler(nn.Module):
-    """Continues each row of `prompt`, and gives both as `tokens`. It takes the model's weights.
+    """Continues each row of `prompt`. It takes the model's weights.
+
+    It gives `tokens`, which are each prompt, its continuation and then padding; the `lengths` of
+    the rows without that padding; and a `mask` that is true on the new tokens.
 
     The random numbers come from the stream "sample" or, if there is none, are always the same.
     Where the logits name no token, as NaNs do not, the token is −1.
 
     Attributes:
-        model: A `Gpt2`, a `Lora` around one, or any model that is called as they are.
-        num_tokens: How many tokens to add.
+        model: One from `from_pretrained`, a `Gpt2`, a `Lora` around either, or any model that takes
+            `(tokens, start=, cache_size=)` and keeps what came before in the collection "cache".
+        num_tokens: How many tokens to add at most.
         temperature: Divides the logits. 0 takes the likeliest token.
         top_k: If set, only this many of the likeliest tokens can be drawn.
+        prompt: The key of the integers `[batch, length]`.
+        prompt_lengths: The key of the number of tokens in each prompt, if some are padded on the
+            right. The model then gets one `start` for each row.
+        top_p: If set, only the fewest likeliest tokens that together have this probability can be
+            drawn. It applies after `temperature` and `top_k`.
+        stop_tokens: A row ends with the first of these. By default the model's `stop_tokens`, if
+            it has any.
+        pad_token: What fills a row after its end.
     """
 
     model: nn.Module
@@ -30,35 +60,83 @@ class Sampler(nn.Module):
     temperature: float = 1.0
     top_k: int | None = None
     prompt: kontext.Key = kontext.REQUIRED
+    prompt_lengths: kontext.Key = dataclasses.field(default=None, kw_only=True)
+    top_p: float | None = dataclasses.field(default=None, kw_only=True)
+    stop_tokens: Sequence[int] | None = dataclasses.field(default=None, kw_only=True)
+    pad_token: int = dataclasses.field(default=0, kw_only=True)
 
     def __post_init__(self) -> None:
         require_count("Sampler.num_tokens", self.num_tokens)
         require_optional_counts(self, "top_k")
         if not self.temperature >= 0:
             raise UserError(f"Sampler.temperature must be 0 or more, not {self.temperature}.")
+        if self.top_p is not None:
+            require_positive("Sampler.top_p", self.top_p)
+            require_within("Sampler.top_p", self.top_p, 0, 1)
+        require_kind("Sampler.stop_tokens", self.stop_tokens, list | tuple | None, "a list")
+        require_sizes(self, "stop_tokens", least=0)
+        require_count("Sampler.pad_token", self.pad_token, least=0)
+        if self.stop_tokens is not None:
+            object.__setattr__(self, "stop_tokens", tuple(self.stop_tokens))  # For a hash.
         super().__post_init__()
 
-    def __call__(self, prompt: jax.Array) -> dict[str, jax.Array]:
-        if prompt.ndim != 2 or not prompt.shape[1]:
-            raise UserError(f"A prompt must be [batch, 1 or more], not {list(prompt.shape)}.")
-        model, weights = self.model.clone(), dict(self.variables)
+    def __call__(
+        self, prompt: jax.Array, prompt_lengths: jax.Array | None = None
+    ) -> dict[str, jax.Array]:
+        _check(prompt, prompt_lengths)
+        model, weights = self.model.clone(), jax.lax.stop_gradient(dict(self.variables))
         rng = self.make_rng("sample") if self.has_rng("sample") else jax.random.key(0)
-        start, end = prompt.shape[1], prompt.shape[1] + self.num_tokens
+        (batch, width), is_ragged = prompt.shape, prompt_lengths is not None
+        rows, slots = jnp.arange(batch), jnp.arange(width + self.num_tokens)
+        given = jnp.full(batch, width) if prompt_lengths is None else jnp.int32(prompt_lengths)
+        starts = given.clip(1, width)
 
-        def extend(carry: Any, position: Any) -> tuple[Any, jax.Array]:
-            tokens, cache = carry
-            preds, cache = model.apply(
-                weights | cache, tokens, start=position, cache_size=end - 1, mutable=["cache"]
-            )
-            logits = preds["logits"][:, -1]
-            token = self._draw(logits, jax.random.fold_in(rng, position))
-            token = jnp.where(arrays.has_top(logits)[:, 0], token, -1)
-            return (token[:, None], cache), token
+        def run(tokens: jax.Array, start: Any, cache: Any) -> tuple[jax.Array, Any]:
+            options = {"start": start, "cache_size": len(slots) - 1, "mutable": ["cache"]}
+            preds, cache = model.apply(weights | cache, tokens, **options)
+            return preds["logits"][:, -1], cache
 
+        def append(now: _Progress, logits: jax.Array, cache: Any) -> _Progress:
+            key = jax.random.fold_in(rng, jnp.where(now.count, width + now.count - 1, 0))
+            is_valid = arrays.has_top(logits)[:, 0] & (given == starts)
+            token = jnp.where(is_valid, self._draw(logits, key), -1).astype(now.tokens.dtype)
+            tokens = now.tokens.at[rows, starts + now.count].set(token)
+            has_stopped = now.has_stopped | jnp.isin(token, self._stops(logits.shape[-1]))
+            lengths = now.lengths + ~now.has_stopped
+            return _Progress(now.count + 1, tokens, lengths, has_stopped, cache)
+
+        def extend(now: _Progress) -> _Progress:
+            last = (starts if is_ragged else width) + now.count - 1
+            return append(now, *run(now.tokens[rows, last][:, None], last, now.cache))
+
+        # The model also reads the padding, so that has to be a token of its vocabulary.
+        prompt = jnp.where(slots[:width] < starts[:, None], prompt, 0)
         with set_train_property(False):
-            carry, first = extend((prompt, {}), 0)
-            _, rest = jax.lax.scan(extend, carry, jnp.arange(start, end - 1))
-        return {"tokens": jnp.concatenate([prompt, first[:, None], rest.T], axis=1)}
+            logits, cache = run(prompt, 0, {})
+            tokens = jnp.pad(prompt, [(0, 0), (0, self.num_tokens)])
+            tokens = tokens.astype(jnp.promote_types(tokens.dtype, jnp.int32))
+            now = _Progress(jnp.int32(0), tokens, starts, jnp.zeros(batch, bool), cache)
+            # Rows of unequal length read their last token again, so no prompt's logits are needed.
+            now = jax.lax.while_loop(
+                lambda now: (now.count < self.num_tokens) & ~now.has_stopped.all(),
+                extend,
+                now if is_ragged else append(now, logits, cache),
+            )
+        is_text = slots < now.lengths[:, None]
+        return {
+            "tokens": jnp.where(is_text, now.tokens, self.pad_token),
+            "lengths": now.lengths,
+            "mask": is_text & (slots >= starts[:, None]),
+        }
+
+    @nn.nowrap
+    def _stops(self, vocab_size: int) -> jax.Array:
+        model, stops = self.model, self.stop_tokens
+        while isinstance(model, Wrapper):
+            model = model.model
+        if stops and max(stops) >= vocab_size:
+            raise UserError(f"The stop token {max(stops)} is past the vocabulary of {vocab_size}.")
+        return jnp.array(getattr(model, "stop_tokens", ()) if stops is None else stops, jnp.int32)
 
     @nn.nowrap
     def _draw(self, logits: jax.Array, rng: jax.Array) -> jax.Array:
@@ -69,6 +147,37 @@ class Sampler(nn.Module):
             logits -= logits.max(-1, keepdims=True)
         logits /= max(self.temperature, 1e-30)
         if self.top_k is None or self.top_k >= logits.shape[-1]:
-            return jax.random.categorical(rng, logits)
+            return jax.random.categorical(rng, self._nucleus(logits))
         logits, tokens = jax.lax.top_k(logits, self.top_k)
-        return jnp.take_along_axis(tokens, jax.random.categorical(rng, logits)[:, None], 1)[:, 0]
+        choice = jax.random.categorical(rng, self._nucleus(logits))
+        return jnp.take_along_axis(tokens, choice[:, None], 1)[:, 0]
+
+    @nn.nowrap
+    def _nucleus(self, logits: jax.Array) -> jax.Array:
+        """The logits that `top_p` keeps, with any that tie with the last of them."""
+        if self.top_p is None or self.top_p == 1:
+            return logits
+        # A search for the threshold, bit by bit of a float32, costs far less than a sort.
+        probs = nn.softmax(logits)
+        bits = jax.lax.bitcast_convert_type(probs, jnp.int32)  # Ordered as the floats are.
+
+        def refine(index: Any, least: jax.Array) -> jax.Array:
+            higher = least | (1 << (30 - index))
+            mass = jnp.where(bits >= higher, probs, 0).sum(-1, keepdims=True)
+            return jnp.where(mass >= max(self.top_p or 0, 1e-30), higher, least)
+
+        least = jax.lax.fori_loop(0, 31, refine, jnp.zeros_like(bits[:, :1]))
+        return jnp.where(bits >= least, logits, -jnp.inf)
+
+
+def _check(prompt: Any, lengths: Any) -> None:
+    if prompt.ndim != 2 or not prompt.shape[1]:
+        raise UserError(f"A prompt must be [batch, 1 or more], not {list(prompt.shape)}.")
+    if lengths is None:
+        return
+    if lengths.shape != prompt.shape[:1] or not jnp.issubdtype(lengths.dtype, jnp.integer):
+        found = f"{lengths.dtype}{list(lengths.shape)}"
+        raise UserError(f"prompt_lengths must be one integer for each prompt, not {found}.")
+    if not isinstance(lengths, jax.core.Tracer):
+        for length in lengths.tolist():
+            require_within("Each of prompt_lengths", length, 1, prompt.shape[1])

@@ -37,6 +37,7 @@ __all__ = [
     "Tokenize",
     "Vit",
     "VitEncoder",
+    "from_pretrained",
     "interms_property",
     "set_train_property",
     "train_property",

@@ -18,7 +18,7 @@ from kauldron_lite import cli, kd, konfig
 from tests import toys
 from tests.data.loaders import chats
 from tests.docs import pages
-from tests.models import gpt2s
+from tests.models import decoders, gpt2s
 
 
 def digits(**overrides):
@@ -138,9 +138,9 @@ def trackers(page, monkeypatch):
     yield
 
 
-def pretrained(page, monkeypatch):
-    """A folder with the model's name stands in for the Hub, and holds a tiny GPT-2."""
-    folder = shutil.copytree(gpt2s.FOLDER, pathlib.Path(gpt2s.DISTILGPT2))
+def as_on_the_hub(model, name):
+    """A folder with the model's name stands in for the Hub, and holds a tiny one."""
+    folder = shutil.copytree(model, pathlib.Path(name))
     words = ["The", "quick", "brown", "fox", *(f"word{i}" for i in range(28))]
     tokenizer = {
         "version": "1.0",
@@ -152,6 +152,19 @@ def pretrained(page, monkeypatch):
         },
     }
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer), encoding="utf-8")
+
+
+def language_models(page, monkeypatch):
+    as_on_the_hub(decoders.TINY / "llama", decoders.SMOLLM2)
+    yield
+    assert all(page.answers)
+    text = page.own["tokens"][1:, :6]
+    likeliest = page.OneLayer().apply(page.variables, text)["logits"].argmax(-1)
+    np.testing.assert_array_equal(text[:, 2:], likeliest[:, 1:-1])
+
+
+def pretrained(page, monkeypatch):
+    as_on_the_hub(gpt2s.FOLDER, gpt2s.DISTILGPT2)
     tiny = gpt2s.tiny()
     monkeypatch.setattr(kd.nn, "Gpt2", lambda **fields: tiny.clone(**fields | {"num_layers": 2}))
     yield

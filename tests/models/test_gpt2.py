@@ -121,18 +121,18 @@ def gpu(capability):
 )
 def test_where_cudnn_applies(device, dtype, shape, expected):
     query = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), dtype)
-    assert _gpt2._suits_cudnn(query, device) == expected
+    assert _gpt2.suits_cudnn(query, device) == expected
 
 
 def test_cudnn_is_asked_for_the_same_attention(monkeypatch):
-    calls, suits = [], _gpt2._suits_cudnn
+    calls, suits = [], _gpt2.suits_cudnn
 
     def record(*arrays, implementation, **options):
         calls.append((implementation, [jax.typeof(x) for x in arrays], options))
         return arrays[0]
 
     monkeypatch.setattr(jax.nn, "dot_product_attention", record)
-    monkeypatch.setattr(_gpt2, "_suits_cudnn", lambda query, _: suits(query, gpu("9.0")))
+    monkeypatch.setattr(_gpt2, "suits_cudnn", lambda query, _: suits(query, gpu("9.0")))
     for fused in True, False:
         model = tiny(num_layers=1, fused_attention=fused)
         with kd.train.Precision("bfloat16").apply():
@@ -142,7 +142,7 @@ def test_cudnn_is_asked_for_the_same_attention(monkeypatch):
 
 
 def test_cudnn_agrees_with_the_plain_attention():
-    if not _gpt2._suits_cudnn(jax.ShapeDtypeStruct((2, 8, 2, 8), "bfloat16"), jax.devices()[0]):
+    if not _gpt2.suits_cudnn(jax.ShapeDtypeStruct((2, 8, 2, 8), "bfloat16"), jax.devices()[0]):
         pytest.skip("cuDNN attention needs an NVIDIA GPU.")
     assert "__cudnn$fmha" in gradient("bfloat16")[0].as_text()
     plain = gradient_values("bfloat16", fused_attention=False)

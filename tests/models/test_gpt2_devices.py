@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from kauldron_lite import kd, sharding
-from kauldron_lite.models import _gpt2
+from kauldron_lite.models import _gpt2, _kernels
 from tests import toys
 
 TOKENS = np.arange(64, dtype=np.int32).reshape(8, 8) % 32
@@ -55,7 +55,8 @@ def test_a_half_precision_export_runs_anywhere(precision, tmp_path, monkeypatch)
     trained = kd.export.TrainedModel(trainer, trainer.init_state())
     expected = trained.predict(trainer.train_ds, "preds.logits")["preds.logits"]
 
-    monkeypatch.setattr(_gpt2, "_is_ampere_or_later", lambda device: device is not None)
+    for module in (_gpt2, _kernels):
+        monkeypatch.setattr(module, "is_ampere_or_later", lambda device: device is not None)
     trained.export(tmp_path, batch_specs="...")  # Free dimensions would rule cuDNN out already.
     (file,) = tmp_path.glob("*.jax_exported")
     forward = jax.export.deserialize(bytearray(file.read_bytes()))

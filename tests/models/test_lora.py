@@ -121,7 +121,7 @@ def test_every_layout_loads_back_with_the_same_logits(tmp_path):
     params = random_weights(model, gpt2s.TOKENS)
     state = kd.train.TrainState(step=0, params=params, collections={}, opt_state=None)
     trained = kd.export.TrainedModel(toys.trainer(model=model), state)
-    assert model.export_layouts == ("adapters", "merged", "huggingface")
+    assert model.export_layouts == ("adapters", "merged", "huggingface", "peft")
     for layout in model.export_layouts:
         trained.export(tmp_path / layout, layout=layout)
 
@@ -129,6 +129,11 @@ def test_every_layout_loads_back_with_the_same_logits(tmp_path):
     merged = gpt2s.load(small, tmp_path / "merged", None)
     toys.assert_close(gpt2s.logits(small, merged), expected)
     toys.assert_same_bits(gpt2s.load(small, tmp_path / "huggingface"), merged)
+
+    again = kd.nn.Lora.from_peft(small, tmp_path / "peft")
+    loaded = again.load_variables(jax.eval_shape(again.init, jax.random.key(0), gpt2s.TOKENS))
+    assert (again.rank, again.alpha) == (2, 1)
+    toys.assert_same_bits(*(model.export_params(x, "adapters") for x in (loaded["params"], params)))
 
     load = functools.partial(gpt2s.load, source=tmp_path / "adapters", layout="adapters")
     adapters = model.export_params(load(model), "adapters")
