@@ -1,14 +1,15 @@
 """The interface of a checkpointer."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self, TypeVar
 
 from etils import epath
 
+from kauldron_lite._errors import UserError
 from kauldron_lite._inherit import Inheriting
 from kauldron_lite._triggers import AnyOf, Trigger
-from kauldron_lite.checkpoints._errors import MissingCheckpointError
+from kauldron_lite.checkpoints._errors import FrozenWeightsError, MissingCheckpointError
 
 _State = TypeVar("_State")
 
@@ -103,6 +104,12 @@ class BaseCheckpointer(Inheriting):
     def _check_metric_names(self, names: Iterable[str]) -> None:
         pass
 
+    def _note_start(self, state: Any, is_new: bool) -> None:
+        pass
+
+    def _rebuild_frozen(self, state: Any) -> None:
+        pass
+
     def reload(self) -> None:
         """Does nothing: no listing is cached."""
 
@@ -125,6 +132,28 @@ class NoopCheckpointer(BaseCheckpointer):
 def is_overdue(checkpointer: BaseCheckpointer, seconds: float) -> bool:
     """Whether to save at the next chance, `seconds` after the last save."""
     return checkpointer._is_overdue(seconds)
+
+
+def note_start(checkpointer: BaseCheckpointer, state: Any, *, is_new: bool) -> None:
+    """Shows the state that a launch starts from, so that frozen weights can be told later."""
+    checkpointer._note_start(state, is_new)
+
+
+def resume(
+    checkpointer: BaseCheckpointer, state_spec: _State, init_state: Callable[[], _State]
+) -> tuple[_State, Any] | None:
+    """`checkpointer.resume`, with lost frozen weights taken from a new run's state."""
+    try:
+        return checkpointer.resume(state_spec)
+    except FrozenWeightsError as loss:
+        try:
+            checkpointer._rebuild_frozen(init_state())
+        except UserError as error:
+            raise FrozenWeightsError(
+                f"{loss}\nRebuilding it has failed, and no checkpoint was changed. It takes the "
+                f"seed, weights and precision that the run began with. {error}"
+            ) from error
+    return checkpointer.resume(state_spec)
 
 
 def require_ranking_metric(checkpointer: BaseCheckpointer, names: Iterable[str]) -> None:

@@ -6,7 +6,6 @@ import datetime
 import functools
 import logging
 import math
-import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -23,11 +22,12 @@ from kauldron_lite._errors import (
 )
 from kauldron_lite._inherit import inherit
 from kauldron_lite._triggers import AnyOf, EveryNSteps, Once, Trigger
-from kauldron_lite.checkpoints import _hosts, _leaves, _reading, _writing
+from kauldron_lite.checkpoints import _frozen, _hosts, _leaves, _reading, _writing
 from kauldron_lite.checkpoints._base import BaseCheckpointer
 from kauldron_lite.checkpoints._errors import (
     CheckpointError,
     DamagedCheckpointError,
+    FrozenWeightsError,
     MissingCheckpointError,
 )
 from kauldron_lite.checkpoints._manifest import Manifest, to_json
@@ -44,6 +44,7 @@ class _Saves:
     pending: _writing.Save | None = None
     durable: list[int] = dataclasses.field(default_factory=list)
     warned_of_metric: bool = False
+    initial: _frozen.Fingerprints = dataclasses.field(default_factory=dict)  # Unchanged so far
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -142,25 +143,23 @@ class Checkpointer(BaseCheckpointer):
             return False
         require_count("The step to save", step, least=0)
         store, step, leaves = self._store, int(step), _leaves.by_name(state)
-        specs = {name: _leaves.spec_of(name, leaf) for name, leaf in leaves.items()}
-        keys = _reading.stored_keys(specs)
-        arrays = {key: _leaves.encode(leaves[name], specs[name]) for name, key in keys.items()}
         metrics, progress = _hosts.on_all(
             lambda: (self._usable(metrics or {}, step), to_json(progress, "progress"))
         )
         self.wait_until_finished()
-        folder = epath.Path(_hosts.on_primary(lambda: _writing.begin(store, step, force)))
-        manifest = Manifest(
-            step=step,
-            time=time.time(),
-            arrays=folder.name,
-            leaves=specs,
+        saves = self._saves
+        saves.initial = _frozen.unchanged(saves.initial, leaves) if saves.initial else {}
+        saves.pending = _writing.start(
+            store,
+            step,
+            leaves,
+            force=force,
+            then=functools.partial(self._delete_old, just_saved=step),
             metrics=metrics,
             progress=progress,
+            frozen=_frozen.share(store, saves.initial, leaves),
         )
-        tidy = functools.partial(self._delete_old, just_saved=step)
-        self._saves.pending = _writing.Save(store, folder, manifest, arrays, then=tidy)
-        self._saves.pending.copied.wait()
+        saves.pending.copied.wait()
         return True
 
     def poll(self) -> list[int]:
@@ -202,6 +201,8 @@ class Checkpointer(BaseCheckpointer):
         for step in reversed(_hosts.on_primary(store.folders)):
             try:
                 return _reading.restore(store, state_spec, step, donate=False)
+            except FrozenWeightsError:  # The step before would fare no better.
+                raise
             except DamagedCheckpointError as error:
                 name = _hosts.on_primary(functools.partial(store.set_aside, step))
                 _log.warning("%s It has been set aside as %s.", error, name)
@@ -209,6 +210,14 @@ class Checkpointer(BaseCheckpointer):
             f"No checkpoint in {store.root} is valid. Put a good copy back, or, to start again "
             "from step 0, move that folder away or use another workdir."
         )
+
+    def _note_start(self, state: Any, is_new: bool) -> None:
+        if self.workdir is not None:
+            self._saves.initial = _frozen.at_start(self._store, _leaves.by_name(state), is_new)
+
+    def _rebuild_frozen(self, state: Any) -> None:
+        wanted = _hosts.on_primary(lambda: [manifest.frozen for manifest in self._manifests()])
+        _frozen.rebuild(self._store, wanted, _leaves.by_name(state))
 
     @functools.cached_property
     def _saves(self) -> _Saves:

@@ -17,6 +17,10 @@ class DamagedCheckpointError(CheckpointError):
     """A checkpoint's files are not the ones that were saved."""
 
 
+class FrozenWeightsError(DamagedCheckpointError):
+    """The weights that a run's checkpoints share are missing or damaged."""
+
+
 def cause(error: BaseException) -> str:
     """The gist of an error, without the source locations that TensorStore appends."""
     return re.split(r" \[(?:source locations|\w+)=", str(error))[0] or type(error).__name__

@@ -9,12 +9,15 @@ import jax
 from kauldron_lite.checkpoints._errors import (
     CheckpointError,
     DamagedCheckpointError,
+    FrozenWeightsError,
     MissingCheckpointError,
 )
 from kauldron_lite.sharding import exchange_bytes
 
 _T = TypeVar("_T")
-_ERRORS = {kind.__name__: kind for kind in (DamagedCheckpointError, MissingCheckpointError)}
+_ERRORS = {
+    x.__name__: x for x in (DamagedCheckpointError, FrozenWeightsError, MissingCheckpointError)
+}
 
 
 def gather(value: Any) -> list[Any]:

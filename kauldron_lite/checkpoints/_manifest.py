@@ -14,7 +14,7 @@ from kauldron_lite.checkpoints._leaves import Spec
 
 FILE_NAME = "manifest.json"
 VERSION = 2
-_READABLE = (1, 2)  # They differ only in the loop's `progress`.
+_READABLE = (1, 2)  # They differ only in the loop's `progress`, and in `frozen`.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,10 +28,22 @@ class Manifest:
     metrics: dict[str, float]
     progress: Any
     files: dict[str, list[int]] = dataclasses.field(default_factory=dict)
+    frozen: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    @property
+    def keys(self) -> dict[str, str]:
+        """The key in Orbax of each leaf that is stored here: its position, which cannot collide."""
+        return {
+            name: str(i)
+            for i, (name, spec) in enumerate(self.leaves.items())
+            if 0 not in spec.shape and name not in self.frozen
+        }
 
     def to_bytes(self) -> bytes:
         """The file's content."""
         fields = {"version": VERSION, **vars(self)}
+        if not self.frozen:
+            del fields["frozen"]
         return json.dumps({**fields, "crc32": _crc32(fields)}).encode()
 
     @classmethod

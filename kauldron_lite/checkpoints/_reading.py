@@ -14,6 +14,7 @@ from kauldron_lite.checkpoints import _hosts, _leaves, _orbax
 from kauldron_lite.checkpoints._errors import (
     CheckpointError,
     DamagedCheckpointError,
+    FrozenWeightsError,
     MissingCheckpointError,
     cause,
 )
@@ -45,14 +46,35 @@ class Checkpoint:
                     raise DamagedCheckpointError(
                         f"{self.path} is damaged: {self.manifest.arrays}/{name} fails its checksum."
                     )
+        if self.manifest.frozen:
+            with self._shared() as shared:
+                shared.verify()
 
     def read(self, places: Mapping[str, Any]) -> dict[str, Any]:
         """The stored arrays of some leaves, each in its place. Empty leaves are not stored."""
-        keys = stored_keys(self.leaves)
+        keys = self.manifest.keys
         layout = {key: places.get(name, ...) for name, key in keys.items()}
         with self._diagnosed():
             arrays = _orbax.read(self.path / self.manifest.arrays, layout)
-        return {name: arrays[keys[name]] if name in keys else None for name in places}
+        found = {name: arrays[keys[name]] if name in keys else None for name in places}
+        if frozen := {name: places[name] for name in places if name in self.manifest.frozen}:
+            with self._shared() as shared:
+                found |= shared.read(frozen)
+        return found
+
+    @contextlib.contextmanager
+    def _shared(self) -> Iterator["Checkpoint"]:
+        """The run's frozen weights. A fault in them is none of this step's."""
+        try:
+            shared = Checkpoint(self._store.frozen, 0)
+            if not self.manifest.frozen.items() <= shared.manifest.progress.items():
+                raise DamagedCheckpointError(f"{shared.path} holds other weights.")
+            yield shared
+        except (DamagedCheckpointError, MissingCheckpointError) as error:
+            raise FrozenWeightsError(
+                f"{self.path} needs its run's frozen weights. {error} Copy that run's folder "
+                "`checkpoints/frozen` here too, or launch its training again, which rebuilds it."
+            ) from error
 
     @contextlib.contextmanager
     def _diagnosed(self) -> Iterator[None]:
@@ -107,11 +129,6 @@ class KauldronCheckpoint:
             yield
         except Exception as error:
             raise CheckpointError(f"Could not read {self.path}: {cause(error)}") from error
-
-
-def stored_keys(leaves: Mapping[str, _leaves.Spec]) -> dict[str, str]:
-    """The key in Orbax of each leaf that is not empty: its position, which cannot collide."""
-    return {name: str(i) for i, (name, spec) in enumerate(leaves.items()) if 0 not in spec.shape}
 
 
 def load(

@@ -30,6 +30,11 @@ class Store:
         """The folder of a step."""
         return self.root / f"ckpt_{step}"
 
+    @property
+    def frozen(self) -> "Store":
+        """Holds the weights that all steps share, as its step 0."""
+        return _FrozenStore(self.root.parent)
+
     def folders(self) -> list[int]:
         """The steps that have a folder, whatever is in it."""
         found = _children(self.root, r"ckpt_(0|[1-9][0-9]*)")
@@ -116,6 +121,9 @@ class Store:
                 self._drop_unused_arrays(self.path(step))
             elif not self.is_kauldrons(step):
                 self.path(step).rmtree()
+        if self.frozen.path(0).exists() and self.is_new():
+            self.frozen.delete(0)
+        self._drop_unused_arrays(self.frozen.path(0))
 
     def _drop_unused_arrays(self, folder: epath.Path) -> None:
         if len(versions := _children(folder, "arrays_[0-9a-f]{8}")) > 1:
@@ -132,6 +140,11 @@ class Store:
     def _flush(self, *paths: epath.Path) -> None:
         for path in paths if self.can_rename else ():
             sync(path)
+
+
+class _FrozenStore(Store):
+    def path(self, step: int) -> epath.Path:
+        return self.root / "frozen"
 
 
 def _token() -> str:

@@ -2,18 +2,20 @@
 
 import atexit
 import contextlib
+import dataclasses
 import logging
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 from etils import epath
 
 from kauldron_lite._paths import as_path
-from kauldron_lite.checkpoints import _orbax
+from kauldron_lite.checkpoints import _hosts, _leaves, _orbax
 from kauldron_lite.checkpoints._errors import CheckpointError, cause
 from kauldron_lite.checkpoints._manifest import Manifest
 from kauldron_lite.checkpoints._store import Store
@@ -99,7 +101,24 @@ class Save:
             self._error = self._error or error
 
 
-def begin(store: Store, step: int, force: bool) -> str:
+def start(
+    store: Store,
+    step: int,
+    leaves: Mapping[str, Any],
+    *,
+    force: bool,
+    then: Callable[[], None] = lambda: None,
+    **fields: Any,
+) -> Save:
+    """Starts to save `leaves`. `fields` go into the manifest."""
+    specs = {name: _leaves.spec_of(name, leaf) for name, leaf in leaves.items()}
+    manifest = Manifest(step=step, time=time.time(), arrays="", leaves=specs, **fields)
+    arrays = {key: _leaves.encode(leaves[name], specs[name]) for name, key in manifest.keys.items()}
+    folder = epath.Path(_hosts.on_primary(lambda: _begin(store, step, force)))
+    return Save(store, folder, dataclasses.replace(manifest, arrays=folder.name), arrays, then)
+
+
+def _begin(store: Store, step: int, force: bool) -> str:
     """Makes the folder that a save writes its arrays into."""
     wait_for_saves_into(store)
     try:

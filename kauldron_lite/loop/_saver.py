@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from etils import epath
 
-from kauldron_lite.checkpoints import BaseCheckpointer, is_overdue
+from kauldron_lite.checkpoints import BaseCheckpointer, is_overdue, note_start
 from kauldron_lite.loop._clock import Clock
 from kauldron_lite.loop._snapshot import Progress, Snapshot
 from kauldron_lite.state import TrainState
@@ -35,6 +35,7 @@ class Saver:
         """Goes on from `snapshot`."""
         self.step = snapshot.progress.step if snapshot.is_saved else None
         self._saved_at = self._clock.elapsed
+        note_start(self._checkpointer, snapshot.state, is_new=self.step in (None, 0))
         # Some states start with an infinity on purpose, such as the best loss so far.
         self._never_finite = set(non_finite_keys(snapshot.state))
 

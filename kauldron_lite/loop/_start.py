@@ -5,6 +5,7 @@ import logging
 
 from kauldron_lite._errors import UserError
 from kauldron_lite._types import Json
+from kauldron_lite.checkpoints import resume
 from kauldron_lite.data import Cursor, Stream, batch_size_of
 from kauldron_lite.loop._executor import copy_of, placed_like
 from kauldron_lite.loop._job import Job
@@ -18,7 +19,7 @@ _log = logging.getLogger(__name__)
 
 
 def find_snapshot(job: Job, given: TrainState | None) -> Snapshot:
-    """Changes no file but those that a killed save has left."""
+    """Changes no file but those that a killed save has left, and damaged ones."""
     snapshot = (_latest_checkpoint(job) or _first(job)) if given is None else _in_hand(job, given)
     state, progress = snapshot.state, snapshot.progress
     opt_state, progress.hyperparams = follow_config(
@@ -36,7 +37,7 @@ def _first(job: Job) -> Snapshot:
 
 
 def _latest_checkpoint(job: Job) -> Snapshot | None:
-    if not (restored := job.checkpointer.resume(job.state_specs)):
+    if not (restored := resume(job.checkpointer, job.state_specs, job.init_state)):
         return None
     snapshot = _saved(job, *restored)
     then, now = snapshot.progress.num_examples, job.train_ds.num_examples

@@ -16,7 +16,7 @@ from kauldron_lite.checkpoints import (
 )
 from kauldron_lite.checkpoints._store import Store
 from tests import toys
-from tests.checkpoints import test_loaders, test_processes
+from tests.checkpoints import test_frozen, test_loaders, test_processes
 
 EXIT_AT_ONCE = """
 import concurrent.futures, sys, threading, time
@@ -94,6 +94,20 @@ def test_resume_sets_damage_aside_and_removes_an_unfinished_save(bucket, objects
     toys.assert_same_bits(ckpt.resume(state_at(0))[0], state_at(1))
     assert [name[:9] for name in folders(objects)] == ["ckpt_1", "damaged_2", "damaged_3"]
     assert f"{lost.split('/', 2)[2]} is missing" in caplog.text
+
+
+def test_frozen_weights_are_uploaded_once_and_rebuilt_only_if_damaged(server, bucket, objects):
+    ckpt = test_frozen.started(bucket, 1, max_to_keep=1)
+    first = {name: x for name, x in objects.items() if "/frozen/" in name}
+    with ckpt:
+        ckpt.save(test_frozen.state_at(2), step=2)
+    assert folders(objects) == ["ckpt_2", "frozen"]
+    assert {name: x for name, x in objects.items() if "/frozen/" in name} == first
+    objects[max(first, key=lambda name: len(first[name][0]))] = b"cut", 1
+    toys.assert_same_bits(test_frozen.resumed(bucket), test_frozen.state_at(2))
+    server.on_request = lambda method, name: 403 if "/frozen/" in name and "/d/" in name else None
+    with pytest.raises(CheckpointError, match=r"^Could not read .*frozen: .*Forbidden"):
+        test_frozen.resumed(bucket, init=None)
 
 
 def test_a_refused_read_is_not_damage(server, bucket, objects):

@@ -13,8 +13,8 @@ from kauldron_lite.checkpoints import (
     CheckpointError,
     MissingCheckpointError,
     NoopCheckpointer,
-    _checkpointer,
     _orbax,
+    _writing,
 )
 
 
@@ -123,7 +123,7 @@ def test_retention(saved, options, kept):
 
 def test_retention_by_time(saved, monkeypatch):
     clock = iter([0, 40, 70, 100, 120])
-    monkeypatch.setattr(_checkpointer, "time", types.SimpleNamespace(time=lambda: next(clock)))
+    monkeypatch.setattr(_writing, "time", types.SimpleNamespace(time=lambda: next(clock)))
     minute = datetime.timedelta(minutes=1)
     assert saved(1, 2, 3, 4, 5, max_to_keep=1, keep_time_interval=minute).all_steps == [1, 3, 5]
 
