@@ -13,6 +13,7 @@ from kauldron_lite.checkpoints._errors import (
     MissingCheckpointError,
 )
 from kauldron_lite.checkpoints._loaders import MultiTransform, PartialKauldronLoader
+from kauldron_lite.checkpoints._loaders import saved_names as saved_names
 from kauldron_lite.checkpoints._safetensors import SafetensorsLoader
 from kauldron_lite.state import InitTransform, NoopTransform
 

@@ -14,6 +14,7 @@ from kauldron_lite import kontext
 from kauldron_lite._errors import UserError, require_count, suggest
 from kauldron_lite._inherit import Inheriting
 from kauldron_lite.checkpoints import _hosts, _leaves, _reading
+from kauldron_lite.checkpoints._errors import CheckpointError
 from kauldron_lite.checkpoints._store import Store
 from kauldron_lite.state import InitTransform, TrainState
 
@@ -136,6 +137,14 @@ class PartialKauldronLoader(InitTransform):
             "ignore_model_keys and ignore_restored_keys.",
         )
         return sources
+
+
+def saved_names(workdir: epath.PathLike) -> list[str]:
+    """The names of the leaves in the latest checkpoint, if there is one that can be read."""
+    with contextlib.suppress(CheckpointError):
+        store = Store(workdir)
+        return list(_reading.Checkpoint(store, _reading.find_step(store, -1)).leaves)
+    return []
 
 
 def require_pattern_lists(loader: Any) -> None:

@@ -12,7 +12,7 @@ import optax
 
 from kauldron_lite import kontext
 from kauldron_lite._errors import UserError, explain_missing_names, located, require_count, suggest
-from kauldron_lite.optim import require_transformation
+from kauldron_lite.optim import Rerun, as_part, require_transformation, update_with_extras
 from kauldron_lite.state import Context, TrainState
 from kauldron_lite.step import TrainStep, inputs_read
 
@@ -41,7 +41,7 @@ class _MultiOptimizer:
     _warned: set[str] = dataclasses.field(default_factory=set, repr=False)
 
     def init(self, params: Any) -> dict[str, Any]:
-        return {name: part.init(params) for name, part in self.loss_to_optimizer.items()}
+        return {name: as_part(part).init(params) for name, part in self.loss_to_optimizer.items()}
 
     def update(
         self,
@@ -55,17 +55,21 @@ class _MultiOptimizer:
         """The updates and the next state of the optimizer named `part`."""
         if part is None:
             raise UserError("multi_optimizer needs trainstep=kd.contrib.train.MultiTrainStep().")
-        optimizer = optax.with_extra_args_support(self.loss_to_optimizer[part])
+        optimizer = as_part(self.loss_to_optimizer[part])
         with located(f"optimizer.{part}"):
             return optimizer.update(grads, opt_state[part], params, **extra)
 
-    def update_part(self, name: str, grads: Any, state: TrainState, loss: Any) -> tuple[Any, Any]:
+    def update_part(
+        self, name: str, grads: Any, state: TrainState, loss: Any, rerun: Rerun
+    ) -> tuple[Any, Any]:
         """`update` for a `TrainState`."""
-        return self.update(grads, state.opt_state, state.params, value=loss, part=name)
+        update = functools.partial(self.update, part=name)
+        return update_with_extras(update, grads, state, loss, rerun)
 
     def claims(self, state: TrainState) -> dict[str, Any]:
         """For each optimizer, a tree that is True at the weights whose gradient it reads."""
-        parts = {name: functools.partial(self.update_part, name) for name in self.loss_to_optimizer}
+        update = functools.partial(self.update_part, rerun=lambda params: (params, jnp.zeros(())))
+        parts = {name: functools.partial(update, name) for name in self.loss_to_optimizer}
         claims = {name: inputs_read(f, state.params, state, 0.0)[0] for name, f in parts.items()}
         counts = kontext.flatten_with_path(jax.tree.map(lambda *x: sum(x), *claims.values()))
         self._warn([key for key in counts if counts[key] == 0], "No optimizer trains %s.")
@@ -121,7 +125,8 @@ class MultiTrainStep(TrainStep):
             loss_states.update(context.loss_states)
             totals.append(context.loss_total)
             own = jax.tree.map(lambda g, keep: g if keep else jnp.zeros_like(g), own, claim)
-            moved = optimizer.update_part(name, own, state, context.loss_total)
+            rerun = functools.partial(self._gradients_at, start, losses)
+            moved = optimizer.update_part(name, own, state, context.loss_total, rerun)
             is_due = (state.step + 1) % self.update_every.get(name, 1) == 0
             grads[name], updates[name], opt_state[name] = jax.tree.map(
                 functools.partial(jnp.where, is_due),
@@ -144,6 +149,10 @@ class MultiTrainStep(TrainStep):
             opt_state=opt_state,
         )
         return next_state, context
+
+    def _gradients_at(self, start: Context, losses: Any, params: Any) -> tuple[Any, Any]:
+        grads, context = self.backward(start.replace(params=params), losses=losses)
+        return grads, context.loss_total
 
     def _checked_optimizer(self) -> _MultiOptimizer:
         if not isinstance(self.optimizer, _MultiOptimizer):

@@ -1,6 +1,7 @@
 """What every evaluator has, and the evaluator that is just a function."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,10 +11,20 @@ from kauldron_lite._errors import UserError, located, require_folder_name, requi
 from kauldron_lite._inherit import Inheriting, adapt_field, inherit, is_filled
 from kauldron_lite._triggers import EveryNEpochs, Trigger
 from kauldron_lite.evals._strategies import RunStrategy, Standalone
+from kauldron_lite.optim import has_eval_weights, with_eval_weights
 from kauldron_lite.state import AuxiliariesState, TrainState, as_number, by_tag
 from kauldron_lite.writers import WriterBase
 
 _TAKEN_NAMES = ("train", "checkpoints", "profile", "snapshots")
+
+
+def _on_eval_weights(evaluate: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(evaluate)
+    def wrapped(self: Any, state: TrainState, *args: Any, **kwargs: Any) -> Any:
+        return evaluate(self, with_eval_weights(state), *args, **kwargs)
+
+    wrapped.picks_weights = True  # type: ignore[attr-defined]
+    return wrapped
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -43,6 +54,10 @@ class EvaluatorBase(Inheriting):
             del cls.__setattr__, cls.__delattr__
             for key, field in fields.items():
                 setattr(cls, key, field)
+        if cls.evaluate is not EvaluatorBase.evaluate and not hasattr(
+            cls.evaluate, "picks_weights"
+        ):
+            cls.evaluate = _on_eval_weights(cls.evaluate)  # type: ignore[method-assign]
 
     def __post_init__(self) -> None:
         require_folder_name("an evaluator", self.name)
@@ -62,6 +77,7 @@ class EvaluatorBase(Inheriting):
         """Evaluates `state` and writes the results.
 
         Return them too, as an `AuxiliariesState` or a dict by tag, and callbacks will see them.
+        Where the optimizer prescribes other weights for evaluation, `state` arrives with those.
         """
         raise NotImplementedError(f"{type(self).__name__} must define evaluate(state, step).")
 
@@ -122,7 +138,8 @@ def check_evaluators(
 
 def need_optimizer(evaluators: Mapping[str, EvaluatorBase], state_specs: TrainState) -> bool:
     """Whether any of them may read the optimizer's state."""
-    return any(evaluator._needs_optimizer(state_specs) for evaluator in evaluators.values())
+    is_read = any(evaluator._needs_optimizer(state_specs) for evaluator in evaluators.values())
+    return is_read or has_eval_weights(state_specs.opt_state)
 
 
 def scalars_of(result: Any) -> dict[str, float]:

@@ -14,6 +14,7 @@ from kauldron_lite._paths import as_path
 from kauldron_lite.data import Pipeline, classes_of
 from kauldron_lite.export import _files
 from kauldron_lite.export._inference import PLATFORMS, Inference, require_platforms
+from kauldron_lite.optim import with_eval_weights
 from kauldron_lite.sharding import ShardingStrategy
 from kauldron_lite.state import RngStreams, TrainState
 from kauldron_lite.step import Precision
@@ -78,6 +79,7 @@ class JaxModelExporter(ModelExporter):
         if self.workdir is None and "{workdir}" in self.path_template:
             _log.warning("The model is not exported, since there is no workdir.")
             return
+        state = with_eval_weights(state)
         path = as_path(self.path_template.format(workdir=self.workdir, name=self.name))
         forward = Inference.of(self, model).serialize(
             state,

@@ -24,7 +24,7 @@ from kauldron_lite.data import (
 )
 from kauldron_lite.export import _files
 from kauldron_lite.export._inference import Inference
-from kauldron_lite.optim import UseEmaParams
+from kauldron_lite.optim import UseEmaParams, has_eval_weights, with_eval_weights
 from kauldron_lite.state import TrainState
 from kauldron_lite.step import describe
 from kauldron_lite.train import Trainer
@@ -44,7 +44,7 @@ def load(
         step: "latest", "best" or a number.
         ema: Whether to take the average that `kd.optim.ema_params` has kept of the weights.
         **fields: Fields of a `Trainer` to use in place of the run's. A run built in Python
-            needs `model`, and `optimizer` for `ema`, and `checkpointer` for "best".
+            needs `model`, and `checkpointer` for "best", and `optimizer` if that holds the weights.
     """
     workdir = as_path(workdir)
     number = _find_step(workdir, step, fields.pop("checkpointer", None))
@@ -55,12 +55,14 @@ def load(
     specs = trainer.state_specs
     loader = PartialKauldronLoader(workdir=workdir, step=number, new_to_old={x: x for x in parts})
     state = loader.transform(specs.replace(opt_state=None, loss_scale=None))
+    swap = ema if isinstance(ema, UseEmaParams) else UseEmaParams(partial_ok=True)
     if ema:
-        swap = ema if isinstance(ema, UseEmaParams) else UseEmaParams(partial_ok=True)
         jax.eval_shape(swap.transform, specs)  # Says so, before any reading, if it has no average.
+    if ema or has_eval_weights(specs.opt_state):
         loader = dataclasses.replace(loader, new_to_old={"opt_state": "opt_state"})
         state = loader.transform_after_optimizer(state.replace(opt_state=specs.opt_state))
-        state = swap.transform(state).replace(opt_state=None)
+        state = with_eval_weights(state)
+        state = (swap.transform(state) if ema else state).replace(opt_state=None)
     return TrainedModel(trainer, state)
 
 
@@ -88,10 +90,16 @@ def _find_step(workdir: epath.Path, step: int | str, checkpointer: Any) -> int:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TrainedModel:
-    """The model of `trainer` with the weights in `state`, in evaluation mode."""
+    """The model of `trainer` with the weights in `state`, in evaluation mode.
+
+    Where the optimizer prescribes other weights for evaluation, `state` has those from here on.
+    """
 
     trainer: Trainer = dataclasses.field(repr=False)
     state: TrainState = dataclasses.field(repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "state", with_eval_weights(self.state))
 
     @functools.cached_property
     def classes(self) -> Classes:

@@ -1,20 +1,22 @@
 """Optimizers made of other optimizers."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from kauldron_lite._errors import UserError
+from kauldron_lite._errors import UserError, require_count
+from kauldron_lite.optim._adapt import as_part
+from kauldron_lite.optim._eval_weights import has_eval_weights
 
 
 def named_chain(**transforms: optax.GradientTransformation) -> optax.GradientTransformation:
     """Applies the transformations in order. Overrides and the state address each by its name."""
     for name, transform in transforms.items():
         require_transformation(f"named_chain's {name!r}", transform)
-    return optax.named_chain(*transforms.items())
+    return optax.named_chain(*((name, as_part(x)) for name, x in transforms.items()))
 
 
 def partial_updates(
@@ -42,7 +44,56 @@ def partial_updates(
 
     # Adding -0.0 changes no number, whereas adding 0.0 turns -0.0 into 0.0.
     freeze = optax.stateless_with_tree_map(lambda update, _: jnp.full_like(update, -0.0))
-    return optax.partition({"train": optimizer, "freeze": freeze}, labels)
+    parts = {"train": as_part(optimizer), "freeze": freeze}
+    return optax.partition(parts, labels, mask_compatible_extra_args=True)
+
+
+class SwitchState(NamedTuple):
+    count: jax.Array  # type: ignore[assignment]
+    before: Any
+    after: Any
+
+
+def switch_at(
+    step: int, *, before: optax.GradientTransformation, after: optax.GradientTransformation
+) -> optax.GradientTransformation:
+    """One optimizer and then another, such as Adam and then L-BFGS.
+
+    Args:
+        step: How many updates `before` makes.
+        before: The first optimizer.
+        after: The second. It starts afresh, its schedules too, from the weights that it finds.
+    """
+    require_count("switch_at's step", step, least=0)
+    require_transformation("switch_at's `before`", before)
+    require_transformation("switch_at's `after`", after)
+    first, second = as_part(before), as_part(after)
+
+    def init(params: Any) -> SwitchState:
+        state = SwitchState(jnp.zeros((), jnp.int32), first.init(params), second.init(params))
+        if has_eval_weights(state):
+            raise UserError(
+                "switch_at cannot hold an optimizer that has weights of its own to evaluate: "
+                "lookahead, a schedule-free one, or sam without opaque_mode. Make two runs."
+            )
+        return state
+
+    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        def early() -> tuple[Any, SwitchState]:
+            updates, new = first.update(grads, state.before, params, **extra)
+            return optax.tree.cast_like((updates, state._replace(before=new)), (grads, state))
+
+        def late() -> tuple[Any, SwitchState]:
+            old = jax.lax.cond(
+                state.count == step, lambda: second.init(params), lambda: state.after
+            )
+            updates, new = second.update(grads, old, params, **extra)
+            return optax.tree.cast_like((updates, state._replace(after=new)), (grads, state))
+
+        updates, new = jax.lax.cond(state.count < step, early, late)
+        return updates, new._replace(count=optax.safe_increment(state.count))
+
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 def require_transformation(place: str, value: Any) -> None:

@@ -4,6 +4,7 @@ Optax gives its state and its hyperparameters the type of the weights. In bfloat
 is 1 and a slow average never moves. In float16, its 1e-8 is 0.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -29,7 +30,9 @@ def in_float32(optimizer: Any) -> Any:
     def init(params: Any) -> Any:
         return optimizer.init(widened(params))
 
+    @functools.wraps(optimizer.update)
     def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        extra = {name: widened(x) if name == "grad" else x for name, x in extra.items()}
         updates, state = optimizer.update(widened(grads), state, widened(params), **extra)
         if jax.tree.structure(updates) == jax.tree.structure(grads):  # type: ignore[operator]
             updates = jax.tree.map(

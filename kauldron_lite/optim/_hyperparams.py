@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from kauldron_lite import kontext
-from kauldron_lite.optim._float32 import in_float32
+from kauldron_lite.optim._adapt import adapted
 
 _log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ def follow_config(
 
     def first_settings() -> dict[str, Any]:  # The compiler drops the rest of the state.
         zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), params)
-        return _settings(in_float32(optimizer).init(zeros))
+        return _settings(adapted(optimizer, zeros).init(zeros))
 
     now = {key: np.asarray(x) for key, x in jax.jit(first_settings)().items() if key in held}
     taken = {key for key in now if _takes(key, np.asarray(held[key]), then.get(key), now[key])}

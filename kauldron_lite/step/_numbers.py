@@ -16,6 +16,7 @@ import numpy as np
 from jax.extend import core, source_info_util
 
 from kauldron_lite._copies import copy_with
+from kauldron_lite.optim import RERUN_NAME
 
 NUMBERS = jax.ShapeDtypeStruct((1024,), np.uint32)  # Those that find no room stay constants.
 _LARGEST_TABLE = 64  # Such as the boundaries of a schedule.
@@ -55,6 +56,7 @@ class Lifter(contextlib.ExitStack):
     def function(self, function: Callable[..., Any], name: str = "") -> Callable[..., Any]:
         """`function`, lifted. A `name` keeps its numbers apart from those of its like."""
 
+        @functools.wraps(function)
         def lifted(*args: Any, **kwargs: Any) -> Any:
             if self._source is None:
                 return function(*args, **kwargs)
@@ -72,6 +74,7 @@ class Lifter(contextlib.ExitStack):
         if isinstance(owner, tuple) or not hasattr(owner, "__dict__"):  # As Optax's are.
             return copy_with(owner, **{method: lifted})
 
+        @functools.wraps(plain)
         def in_this_trace_only(*args: Any, **kwargs: Any) -> Any:
             # The copy may equal `owner`, for which a `jax.jit` would then reuse what it traced.
             return (lifted if core.get_opaque_trace_state() == trace else plain)(*args, **kwargs)
@@ -83,7 +86,7 @@ class Lifter(contextlib.ExitStack):
 
 @dataclasses.dataclass(frozen=True)
 class _Replay:
-    """Evaluates a jaxpr. Constants inside its loops stay in the program.
+    """Evaluates a jaxpr. Constants inside its loops, or in a model that it runs, stay as they are.
 
     A number is known by its value and its line. All weights so share the one on a line of an
     optimizer, while two that happen to be equal stay apart.
@@ -114,7 +117,7 @@ class _Replay:
 
     def _apply(self, eqn: Any, place: tuple[Any, ...], inputs: Sequence[Any]) -> Sequence[Any]:
         primitive, params = eqn.primitive, eqn.params
-        if primitive is core.primitives.jit_p:
+        if primitive is core.primitives.jit_p and params["name"] != RERUN_NAME:
             return dataclasses.replace(self, by_line=False).run(params["jaxpr"], place, *inputs)
         if primitive is core.primitives.cond_p and "branches_platforms" not in params:
             branches = [  # What one of them reads does not exist outside it.

@@ -71,10 +71,9 @@ def warn_of_lost_updates(step: TrainStep, state: TrainState) -> None:
         keys = set(jax.tree.leaves(kontext.get_keypaths(loss))) - {"step"}
         if keys and all(re.match(r"batch\b", str(key)) for key in keys):
             _log.warning("%s reads only the batch, so it trains nothing. Give it `preds`.", tag)
-    if step._is_customised or not any(map(is_half, jax.tree.leaves(state.params))):
+    if not any(map(is_half, jax.tree.leaves(state.params))):
         return
-    moves, _ = outputs_that_vary(step._beside(state.params)._optimize, state.params, state, 0.0)
-    is_trained = kontext.flatten_with_path(moves, prefix="params")
+    is_trained = kontext.flatten_with_path(trained_weights(step, state), prefix="params")
     for key, spec in kontext.flatten_with_path(state.params, prefix="params").items():
         if is_half(spec) and is_trained.get(key):
             _log.warning(
@@ -84,6 +83,14 @@ def warn_of_lost_updates(step: TrainStep, state: TrainState) -> None:
                 *(key, spec.dtype, 2 / float(jnp.finfo(spec.dtype).eps), str(spec.dtype)),
             )
             return
+
+
+def trained_weights(step: TrainStep, state: TrainState) -> Any:
+    """For each weight, whether the optimizer may move it. None if a subclass makes the update."""
+    if step._is_customised:
+        return None
+    optimize = step._beside(state.params)._optimize_without_model
+    return outputs_that_vary(optimize, state.params, state, 0.0)[0]
 
 
 def require_backward(step: TrainStep, state: TrainState, batch: Batch) -> None:

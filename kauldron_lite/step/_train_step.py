@@ -18,7 +18,7 @@ from kauldron_lite._types import Batch, Params, PyTree
 from kauldron_lite.data import without_text
 from kauldron_lite.losses import total_loss
 from kauldron_lite.nn import Preloads, set_train_property, with_loaded
-from kauldron_lite.optim import in_float32, is_half
+from kauldron_lite.optim import Rerun, adapted, update_with_extras
 from kauldron_lite.sharding import ShardingStrategy
 from kauldron_lite.state import (
     AuxiliariesState,
@@ -154,9 +154,14 @@ class TrainStep(Inheriting):
 
     def _step(self, state: TrainState, batch: Batch) -> tuple[TrainState, Context]:
         """The update itself. The context's metrics and summaries may be left to the caller."""
-        context = Context.from_state_and_batch(state=state, batch=batch)
-        grads, context = self.backward(context, loss_scale=state.loss_scale)
-        updates, opt_state = self._optimize(grads, state, context.loss_total)
+        start = Context.from_state_and_batch(state=state, batch=batch)
+        grads, context = self.backward(start, loss_scale=state.loss_scale)
+
+        def rerun(params: Params) -> tuple[Params, Any]:
+            grads, context = self.backward(start.replace(params=params))
+            return grads, context.loss_total
+
+        updates, opt_state = self._with(_rerun=rerun)._optimize(grads, state, context.loss_total)
         next_state = state.replace(
             step=state.step + 1,
             params=optax.apply_updates(state.params, updates),
@@ -167,8 +172,11 @@ class TrainStep(Inheriting):
         return next_state, self.aux.update_context(context) if self._replaces_step else context
 
     def _optimize(self, grads: Params, state: TrainState, loss: Any) -> tuple[Params, PyTree]:
-        optimizer = optax.with_extra_args_support(self.optimizer)  # Some read the loss.
-        return optimizer.update(grads, state.opt_state, state.params, value=loss)
+        return update_with_extras(self.optimizer.update, grads, state, loss, self._rerun)
+
+    def _optimize_without_model(self, grads: Params, state: TrainState, loss: Any) -> Any:
+        """For a trace that tells which weights the optimizer reads and moves."""
+        return self._with(_rerun=lambda params: (params, loss))._optimize(grads, state, loss)
 
     def _via_step(self, state: TrainState, batch: Batch) -> tuple[TrainState, Context]:
         """`_step` for a subclass that replaces the public `step`, which shows only its states."""
@@ -213,9 +221,8 @@ class TrainStep(Inheriting):
         return state.replace(opt_state=self.optimizer.init(state.params))
 
     def _beside(self, params: Params) -> Self:
-        """This step, with its optimizer in float32 even if some of these weights are not."""
-        has_half = any(map(is_half, jax.tree.leaves(params)))
-        return self._with(optimizer=in_float32(self.optimizer)) if has_half else self
+        """This step, with its optimizer made fit for these weights: in float32, for instance."""
+        return self._with(optimizer=adapted(self.optimizer, params))
 
     def _variables(self, elem_spec: Batch, method: str | None) -> tuple[Params, PyTree, Preloads]:
         """New parameters and collections, still in their boxes of partitioning metadata."""
@@ -293,7 +300,7 @@ class TrainStep(Inheriting):
         """The gradients that the optimizer reads. Those of frozen weights are so never computed."""
         if self._is_customised:
             return grads
-        is_read, _, _ = inputs_read(self._optimize, grads, state, 0.0)
+        is_read, _, _ = inputs_read(self._optimize_without_model, grads, state, 0.0)
         return jax.tree.map(lambda grad, read: grad if read else None, grads, is_read)
 
     def _lifted(self, lifter: Lifter) -> Self:
@@ -340,6 +347,10 @@ class TrainStep(Inheriting):
     @functools.cached_property
     def _lifter(self) -> Lifter:
         return Lifter()
+
+    @functools.cached_property
+    def _rerun(self) -> Rerun | None:
+        return None  # `_step` sets it on a copy.
 
     @functools.cached_property
     def _numbers(self) -> Numbers:

@@ -4,6 +4,8 @@ import contextlib
 import math
 from collections.abc import Iterator
 
+import jax
+
 from kauldron_lite import kontext
 from kauldron_lite._errors import UserError, located
 from kauldron_lite._tables import format_table
@@ -13,6 +15,7 @@ from kauldron_lite.checkpoints import require_ranking_metric
 from kauldron_lite.data import require_a_batch
 from kauldron_lite.evals import check_evaluators, inline
 from kauldron_lite.loop import Job, last_step_of, require_enough_data
+from kauldron_lite.optim import has_eval_weights, with_eval_weights
 from kauldron_lite.step import (
     ChunkProgram,
     describe,
@@ -57,6 +60,8 @@ def checked_job(trainer: Experiment, *, has_state: bool = False) -> Job:
         program = ChunkProgram.plan(step, state, batch, errors=errors, deterministic=deterministic)
     require_backward(step, state, batch)
     warn_of_lost_updates(step, state)
+    if has_eval_weights(state.opt_state):
+        jax.eval_shape(with_eval_weights, state)
     if trainer.train_summaries:
         _ = trainer.context_specs
     tags, evaluators = check_evaluators(trainer.evals, state), inline(trainer.evals)

@@ -11,10 +11,11 @@ from etils import epath
 from kauldron_lite import konfig, kontext
 from kauldron_lite._errors import UserError, located
 from kauldron_lite._paths import as_workdir, is_remote
-from kauldron_lite.checkpoints import PartialKauldronLoader
+from kauldron_lite.checkpoints import PartialKauldronLoader, saved_names
 from kauldron_lite.data import Classes, Pipeline
 from kauldron_lite.evals import check_evaluators, need_optimizer, scalars_of
 from kauldron_lite.loop import DESCRIPTION_MARK, Workdir, report_evaluation
+from kauldron_lite.optim import may_have_eval_weights
 from kauldron_lite.sharding import warn_of_cpu_fallback
 from kauldron_lite.state import AuxiliariesState, TrainState
 from kauldron_lite.train._classes import check_evaluated_classes
@@ -63,6 +64,11 @@ def eval_only_fields(given: dict[str, Any]) -> dict[str, Any]:
                         f"Cannot rebuild the {name} of the run in {source}. {error}\n"
                         f"Pass {name}=, or in an eval-only config set cfg.{name}."
                     ) from None
+    if (fields | given)["optimizer"] is None and may_have_eval_weights(saved_names(source)):
+        raise UserError(
+            f"The optimizer of the run in {source} may hold the weights to evaluate, and cannot be "
+            "rebuilt. Pass optimizer=, or in an eval-only config set cfg.optimizer."
+        )
     setup = dataclasses.replace(given.get("setup", Setup()), eval_only=True)
     return fields | given | {"setup": setup}
 

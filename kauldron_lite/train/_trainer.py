@@ -9,6 +9,7 @@ from kauldron_lite import konfig
 from kauldron_lite._errors import UserError, located
 from kauldron_lite.evals import check_evaluators
 from kauldron_lite.loop import Job, Launcher, printing_messages, warn_of_old_classes
+from kauldron_lite.optim import with_eval_weights
 from kauldron_lite.sharding import warn_of_cpu_fallback
 from kauldron_lite.state import AuxiliariesState, TrainState
 from kauldron_lite.train import _check, _continuous_eval, _eval_only, _fields
@@ -63,7 +64,9 @@ class Trainer(Experiment):
             if self.exporter is not None and is_complete:
                 with located("exporter"):
                     self.exporter.export(
-                        model=self.model, state=final, element_spec=self.batch_spec
+                        model=self.model,
+                        state=with_eval_weights(final),
+                        element_spec=self.batch_spec,
                     )
             return final, aux
 
