@@ -55,7 +55,8 @@ class PartialKauldronLoader(InitTransform):
     Attributes:
         workdir: The other run's folder.
         new_to_old: For paths in the new state, their paths in the checkpoint. They start with
-            `params`, `collections`, `opt_state` or `step`.
+            `params`, `collections`, `opt_state` or `step`. A part of `params` brings that part of
+            each collection with it, such as its batch statistics.
         step: The checkpoint to read; -1 is the latest.
         ignore_model_keys: Patterns, such as `head.*`, of leaves that the checkpoint may lack. They
             start below the paths of `new_to_old`.
@@ -104,6 +105,8 @@ class PartialKauldronLoader(InitTransform):
         saved = [
             _below(old, checkpoint.leaves, checkpoint.path) for old in self.new_to_old.values()
         ]
+        for old in self.new_to_old.values():
+            saved.append({k[1:]: x for k, x in _variables_beside(old, checkpoint.leaves).items()})
         for pattern in self.ignore_restored_keys:
             if not any(matching(paths, [pattern]) for paths in saved):
                 _log.warning("ignore_restored_keys has %r, which matches nothing.", pattern)
@@ -116,6 +119,8 @@ class PartialKauldronLoader(InitTransform):
         checkpoint, leaves, sources = self._checkpoint, _leaves.by_name(state), {}
         for new, old in pairs:
             sources.update(self._match(leaves, new, old))
+        for new, old in pairs:
+            sources = self._statistics(leaves, new, old) | sources
         loaded = _reading.load(checkpoint, {name: leaves[name] for name in sources}, sources)
         _log.info("Loaded %d arrays from %s.", len(loaded), checkpoint.path)
         return _leaves.with_leaves(state, loaded)
@@ -136,6 +141,32 @@ class PartialKauldronLoader(InitTransform):
             f"Cannot load {new} from {old} of {checkpoint.path}. To leave leaves out, use "
             "ignore_model_keys and ignore_restored_keys.",
         )
+        return sources
+
+    def _statistics(self, leaves: Mapping[str, Any], new: str, old: str) -> dict[str, str]:
+        """The other variables of a part of the model that `new_to_old` names only in `params`."""
+        ours, theirs = (
+            _variables_beside(new, leaves),
+            _variables_beside(old, self._checkpoint.leaves),
+        )
+        sources, fresh = {}, []
+        ignored = [*self.ignore_model_keys, *self.ignore_restored_keys]
+        for key, name in ours.items():
+            if any(_parts(name)[: len(path)] == path for path in map(_parts, self.new_to_old)):
+                continue
+            saved = self._checkpoint.leaves[theirs[key]] if key in theirs else None
+            fits = saved and saved[:2] == _leaves.spec_of(name, leaves[name])[:2]
+            is_wanted = (new, old) != ("params", "params")  # Which leaves `collections` out.
+            if fits and is_wanted and not matching([key[1:]], self.ignore_restored_keys):
+                sources[name] = theirs[key]
+            elif not matching([key[1:]], ignored):
+                fresh.append(name)
+        if fresh:
+            _log.warning(
+                "%s is loaded without %s, which stay as initialised. Name their paths below "
+                "`collections` in new_to_old, or list them in ignore_model_keys.",
+                *(new, f"`{fresh[0]}`" + f" and {len(fresh) - 1} more" * (len(fresh) > 1)),
+            )
         return sources
 
 
@@ -167,6 +198,21 @@ def _below(path: str, names: Iterable[str], where: object) -> dict[tuple[Any, ..
     if not found and path != "collections":  # Most models have none.
         known = {".".join(p[: len(start)]) for p in parts.values()}
         raise UserError(f"new_to_old names {path!r}, which {where} lacks. {suggest(path, known)}")
+    return found
+
+
+def _variables_beside(path: str, names: Iterable[str]) -> dict[tuple[Any, ...], str]:
+    """For a module below `params`, its leaves in `collections`, by collection and inner path."""
+    root, *module = _parts(path)
+    found = {}
+    for name in names:
+        top, *rest = _parts(name)
+        if (
+            (root, top) == ("params", "collections")
+            and rest
+            and rest[1 : 1 + len(module)] == module
+        ):
+            found[rest[0], *rest[1 + len(module) :]] = name
     return found
 
 
