@@ -28,18 +28,35 @@ class _Tokenizer:
         return os.path.abspath(source) if os.path.isdir(source) else source
 
 
+@dataclasses.dataclass(frozen=True)
 class Tokenize(_Tokenizer):
-    """Turns text into tokens by the tokenizer.json of `source`, a folder or a model's name."""
+    """Turns text into tokens by the tokenizer.json of `source`, a folder or a model's name.
+
+    Attributes:
+        add_special_tokens: Whether to add those that the tokenizer puts around a text, such as
+            the BOS that Llama and Gemma expect.
+    """
+
+    add_special_tokens: bool = dataclasses.field(default=False, kw_only=True)
 
     def __call__(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False).ids
+        return self._tokenizer.encode(text, add_special_tokens=self.add_special_tokens).ids
 
 
+@dataclasses.dataclass(frozen=True)
 class Detokenize(_Tokenizer):
-    """The opposite of `Tokenize`. Negative tokens, which name none, show as U+FFFD."""
+    """The opposite of `Tokenize`. Negative tokens, which name none, show as U+FFFD.
+
+    Attributes:
+        skip_special_tokens: Whether to leave out such tokens as BOS and padding.
+    """
+
+    skip_special_tokens: bool = dataclasses.field(default=False, kw_only=True)
 
     def __call__(self, tokens: Sequence[int]) -> str:
-        decode = functools.partial(self._tokenizer.decode, skip_special_tokens=False)
+        decode = functools.partial(
+            self._tokenizer.decode, skip_special_tokens=self.skip_special_tokens
+        )
         runs = itertools.groupby(map(int, tokens), lambda token: token >= 0)
         return "".join(decode(list(run)) if is_valid else "\ufffd" for is_valid, run in runs)
 
