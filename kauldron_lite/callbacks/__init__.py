@@ -14,10 +14,11 @@ from kauldron_lite.callbacks._context import memory_in_use as memory_in_use
 from kauldron_lite.callbacks._context import peek_state as peek_state
 from kauldron_lite.callbacks._dispatcher import Dispatcher as Dispatcher
 from kauldron_lite.callbacks._dispatcher import prepare_callback as prepare_callback
-from kauldron_lite.callbacks._guards import EarlyStopping, NanGuard, TimeLimit
+from kauldron_lite.callbacks._guards import NanGuard, TimeLimit
 from kauldron_lite.callbacks._history import History
 from kauldron_lite.callbacks._monitors import LayerStats, Throughput
 from kauldron_lite.callbacks._monitors import Profiler as Profiler
+from kauldron_lite.callbacks._plateaus import EarlyStopping, ReduceOnPlateau
 
 __all__ = [
     "Callback",
@@ -29,6 +30,7 @@ __all__ = [
     "LayerStats",
     "NanGuard",
     "Once",
+    "ReduceOnPlateau",
     "StepContext",
     "Throughput",
     "TimeLimit",

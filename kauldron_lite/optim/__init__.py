@@ -15,6 +15,8 @@ from kauldron_lite.optim._extras import Rerun as Rerun
 from kauldron_lite.optim._extras import update_with_extras as update_with_extras
 from kauldron_lite.optim._float32 import is_half as is_half
 from kauldron_lite.optim._hyperparams import follow_config as follow_config
+from kauldron_lite.optim._hyperparams import reduce_setting as reduce_setting
+from kauldron_lite.optim._hyperparams import require_setting as require_setting
 from kauldron_lite.optim._masks import exclude, select
 
 __all__ = [

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from kauldron_lite import kontext
+from kauldron_lite._errors import UserError
 from kauldron_lite.optim._adapt import adapted
 
 _log = logging.getLogger(__name__)
@@ -41,6 +42,31 @@ def follow_config(
         return jax.device_put(now[key].astype(leaf.dtype), leaf.sharding)
 
     return jax.tree.map_with_path(choose, opt_state), {key: x.tolist() for key, x in now.items()}
+
+
+def require_setting(opt_state: Any, name: str) -> None:
+    """Refuses an optimizer in whose state the setting `name` cannot be changed."""
+    if not _called(opt_state, name):
+        raise UserError(
+            f"The optimizer's state has no constant {name!r} to change. Build it like "
+            "optax.inject_hyperparams(optax.adam)(learning_rate=1e-3). Beside a schedule, chain "
+            "optax.inject_hyperparams(optax.scale)(step_size=1.0) and set hyperparam='step_size'."
+        )
+
+
+def reduce_setting(opt_state: Any, name: str, factor: float, least: float) -> tuple[Any, str]:
+    """`opt_state` with each setting `name` times `factor` but not below `least`, and a report."""
+    lower = {
+        key: jnp.sign(x) * jnp.clip(abs(x) * factor, least, abs(x)).astype(x.dtype)
+        for key, x in _called(opt_state, name).items()
+    }
+    values = " and ".join(f"{float(x):.4g}" for x in lower.values())
+    new = jax.tree.map_with_path(lambda path, leaf: lower.get(_name(path), leaf), opt_state)
+    return new, f"{name} is now {values}"
+
+
+def _called(opt_state: Any, name: str) -> dict[str, Any]:
+    return {key: x for key, x in _settings(opt_state).items() if key.endswith(f".{name}")}
 
 
 def _takes(key: str, held: np.ndarray, then: Any, now: np.ndarray) -> bool:

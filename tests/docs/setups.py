@@ -11,6 +11,7 @@ import pathlib
 import shutil
 
 import flax.linen as nn
+import jax
 import numpy as np
 import optax
 
@@ -170,3 +171,10 @@ def pretrained(page, monkeypatch):
     yield
     np.testing.assert_array_equal(page.preds["tokens"][:, :4], page.tokens)
     assert "lora" in page.trainer.check()
+
+
+def models_and_optimizers(page, monkeypatch):
+    yield
+    checkpointer, specs = page.trainer.checkpointer, page.trainer.state_specs
+    saved = [checkpointer.restore(specs, step=step).params for step in (10, 20, 30)]
+    toys.assert_close(page.model.state.params, jax.tree.map(lambda *x: np.mean(x, 0), *saved))
