@@ -43,6 +43,7 @@ from kauldron_lite.step import (
     inputs_read,
     specs_of,
 )
+from kauldron_lite.writers import require_writable
 
 _MAX_UNKNOWN_BATCHES = 10_000  # Data of unknown length that goes past this is taken for endless.
 _READING_SECONDS = 2  # For a look, before training, at data that does not tell its size.
@@ -236,7 +237,7 @@ class Evaluator(EvaluatorBase):
             raise UserError(f"The model has no {method!r}. {suggest(method, dir(self.model))}")
         state = self._transformed_specs(self._trimmed(state_specs))
         trace = functools.partial(jax.eval_shape, self.step, step_nr=np.int32(0), state=state)
-        trace(batch=self._batch_spec)
+        require_writable(trace(batch=self._batch_spec), self.writer)
         if (last := self._last_batch_spec()) not in (None, self._batch_spec):
             with located("On the last batch"):
                 trace(batch=last)

@@ -14,10 +14,12 @@ from kauldron_lite._paths import as_path
 from kauldron_lite.data import Pipeline, classes_of
 from kauldron_lite.export import _files
 from kauldron_lite.export._inference import PLATFORMS, Inference, require_platforms
+from kauldron_lite.export._layouts import lost_training, require_layout
 from kauldron_lite.optim import with_eval_weights
 from kauldron_lite.sharding import ShardingStrategy
 from kauldron_lite.state import RngStreams, TrainState
 from kauldron_lite.step import Precision
+from kauldron_lite.train import Trainer
 
 _log = logging.getLogger(__name__)
 
@@ -33,6 +35,9 @@ class ModelExporter(Inheriting, abc.ABC):
     @abc.abstractmethod
     def export(self, *, model: Any, state: TrainState, element_spec: Any) -> None:
         """Writes the model out. `element_spec` has the shapes and types of a batch."""
+
+    def check_trainer(self, trainer: Trainer) -> None:
+        """Refuses, before step 1, what would make `export` fail after the last."""
 
 
 class NoopExporter(ModelExporter):
@@ -53,6 +58,8 @@ class JaxModelExporter(ModelExporter):
         vjp_order: How many times it can be differentiated.
         path_template: Its file, with `{workdir}` and `{name}` filled in.
         train_ds: The data whose classes the weights' file names.
+        layout: One of the model's `export_layouts`, to write in place of those two files. Its
+            folder is `path_template` without the suffix.
     """
 
     batch_specs: Any = "b, ..."
@@ -63,6 +70,7 @@ class JaxModelExporter(ModelExporter):
     precision: Precision = inherit("precision")
     sharding: ShardingStrategy = inherit("sharding")
     train_ds: Pipeline | None = inherit("train_ds")
+    layout: str | None = None
 
     def __post_init__(self) -> None:
         for module in ("flatbuffers", "safetensors"):
@@ -74,14 +82,37 @@ class JaxModelExporter(ModelExporter):
         if "{" in rest or "}" in rest or rest.endswith(".safetensors"):
             raise UserError(f"path_template must be like {JaxModelExporter.path_template!r}.")
 
+    def check_trainer(self, trainer: Trainer) -> None:
+        if self._lacks_workdir:
+            _log.warning("The model will not be exported, since there is no workdir.")
+        elif self.layout is not None:
+            require_layout(trainer.model, self.layout)
+            if problem := lost_training(trainer, self.layout):
+                raise UserError(problem)
+        elif type(self).export is JaxModelExporter.export:  # A subclass may export another model.
+            self._forward(trainer.model, trainer.state_specs.replace(step=0), trainer.batch_spec)
+
     def export(self, *, model: Any, state: TrainState, element_spec: Any) -> None:
         self._require_filled("workdir", "rng_streams", "precision", "sharding")
-        if self.workdir is None and "{workdir}" in self.path_template:
+        if self._lacks_workdir:
             _log.warning("The model is not exported, since there is no workdir.")
             return
         state = with_eval_weights(state)
         path = as_path(self.path_template.format(workdir=self.workdir, name=self.name))
-        forward = Inference.of(self, model).serialize(
+        classes = classes_of(self.train_ds) if is_filled(self.train_ds) else {}
+        if self.layout is None:
+            forward = self._forward(model, state, element_spec)
+            weights = _files.weights_file(state, classes)
+            folder, files = path.parent, {f"{path.stem}.safetensors": weights, path.name: forward}
+        else:
+            require_layout(model, self.layout)
+            folder = path = path.parent / path.stem
+            files = _files.layout_files(model, state, self.layout, classes)
+        _files.write(folder, files, overwrite=True)
+        _log.info("Exported the model to %s.", path)
+
+    def _forward(self, model: Any, state: TrainState, element_spec: Any) -> bytes:
+        return Inference.of(self, model).serialize(
             state,
             element_spec,
             method=self.model_method,
@@ -89,9 +120,7 @@ class JaxModelExporter(ModelExporter):
             batch_specs=self.batch_specs,
             vjp_order=self.vjp_order,
         )
-        weights = _files.weights_file(
-            state, classes_of(self.train_ds) if is_filled(self.train_ds) else {}
-        )
-        files = {f"{path.stem}.safetensors": weights, path.name: forward}
-        _files.write(path.parent, files, overwrite=True)
-        _log.info("Exported the model to %s.", path)
+
+    @property
+    def _lacks_workdir(self) -> bool:
+        return self.workdir is None and "{workdir}" in self.path_template

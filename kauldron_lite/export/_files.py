@@ -11,7 +11,7 @@ import numpy as np
 from etils import epath
 from jax.experimental import multihost_utils
 
-from kauldron_lite._errors import UserError, import_extra, require_folder_name, suggest
+from kauldron_lite._errors import UserError, import_extra, require_folder_name
 from kauldron_lite.data import Classes
 from kauldron_lite.kontext import dotted
 from kauldron_lite.sharding import is_primary
@@ -39,8 +39,6 @@ def weights_file(state: TrainState, classes: Classes) -> bytes:
 
 def layout_files(model: Any, state: TrainState, layout: str, classes: Classes) -> dict[str, bytes]:
     """What the model makes of its weights for another library."""
-    if layout not in (layouts := getattr(model, "export_layouts", ())):
-        raise UserError(f"The model has no layout {layout!r}. {suggest(layout, layouts)}")
     if jax.tree.leaves(state.collections):
         _log.warning("The layout %r leaves out %s.", layout, " and ".join(state.collections))
     texts = model.export_files(layout) if hasattr(model, "export_files") else {}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,10 +25,13 @@ from kauldron_lite.data import (
 )
 from kauldron_lite.export import _files
 from kauldron_lite.export._inference import Inference
+from kauldron_lite.export._layouts import lost_training, require_layout
 from kauldron_lite.optim import UseEmaParams, has_eval_weights, with_eval_weights
 from kauldron_lite.state import TrainState
 from kauldron_lite.step import describe
 from kauldron_lite.train import Trainer
+
+_log = logging.getLogger(__name__)
 
 
 def load(
@@ -164,6 +168,9 @@ class TrainedModel:
         elif forward_options:
             raise UserError(f"A layout has no forward pass: leave out {min(forward_options)}.")
         else:
+            require_layout(model, layout)
+            if problem := lost_training(self.trainer, layout):
+                _log.warning(problem)
             files = _files.layout_files(model, self.state, layout, self.classes)
         _files.write(out, files, overwrite=overwrite, outdated=[_files.FORWARD])
         return [out / name for name in files]

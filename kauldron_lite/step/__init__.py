@@ -29,7 +29,9 @@ from kauldron_lite.step._recompute import recompute_context as recompute_context
 from kauldron_lite.step._specs import batch_spec_of as batch_spec_of
 from kauldron_lite.step._specs import require_backward as require_backward
 from kauldron_lite.step._specs import require_losses as require_losses
+from kauldron_lite.step._specs import row_specs as row_specs
 from kauldron_lite.step._specs import state_specs_of as state_specs_of
+from kauldron_lite.step._specs import trained_weights as trained_weights
 from kauldron_lite.step._specs import warn_of_lost_updates as warn_of_lost_updates
 from kauldron_lite.step._train_step import Backward as Backward
 from kauldron_lite.step._train_step import TrainStep

@@ -142,8 +142,13 @@ class ChunkProgram:
 
 def equations(step: TrainStep, state: TrainState, batch: Batch) -> Iterator[Any]:
     """Every primitive operation of one update, nested ones included."""
+    return operations(traced_attempt(step, state, batch).jaxpr)
+
+
+def traced_attempt(step: TrainStep, state: TrainState, batch: Batch) -> Any:
+    """One update, traced by shape. JAX keeps the trace for the next caller."""
     flag = jax.ShapeDtypeStruct((), bool)
-    return operations(step._program(_attempt).trace(specs_of(state), batch, NUMBERS, flag).jaxpr)
+    return step._program(_attempt).trace(specs_of(state), batch, NUMBERS, flag)
 
 
 def _arrays(args: ChunkArgs, bounds: HaltBounds) -> tuple[np.ndarray, np.ndarray]:

@@ -21,8 +21,8 @@ from kauldron_lite.data import (
 )
 from kauldron_lite.nn import loading_nothing
 from kauldron_lite.optim import is_half
-from kauldron_lite.state import Context, TrainState, by_tag
-from kauldron_lite.step._chunk import equations
+from kauldron_lite.state import AuxiliariesState, Context, TrainState, by_tag
+from kauldron_lite.step._chunk import equations, traced_attempt
 from kauldron_lite.step._numbers import Numbers
 from kauldron_lite.step._train_step import Backward, TrainStep
 from kauldron_lite.step._trees import outputs_that_vary, specs_of, with_shardings
@@ -57,6 +57,11 @@ def state_specs_of(step: TrainStep, init: Callable[[], TrainState], batch: Batch
     with loading_nothing():
         state = jax.eval_shape(init)
     return with_shardings(state, step._shardings(state, batch))
+
+
+def row_specs(step: TrainStep, state: TrainState, batch: Batch) -> AuxiliariesState:
+    """The shapes and types of the states of the train losses and metrics."""
+    return traced_attempt(step, state, batch).out_info[-1].metrics.aux
 
 
 def require_losses(step: TrainStep) -> None:

@@ -22,10 +22,12 @@ from kauldron_lite.step import (
     equations,
     require_backward,
     require_losses,
+    row_specs,
     warn_of_lost_updates,
 )
 from kauldron_lite.train._classes import check_evaluated_classes, check_resumed_classes
 from kauldron_lite.train._experiment import Experiment
+from kauldron_lite.writers import require_writable
 
 _PASSED_ON = (
     "trainstep",
@@ -62,8 +64,13 @@ def checked_job(trainer: Experiment, *, has_state: bool = False) -> Job:
     warn_of_lost_updates(step, state)
     if has_eval_weights(state.opt_state):
         jax.eval_shape(with_eval_weights, state)
-    if trainer.train_summaries:
-        _ = trainer.context_specs
+    summaries = trainer.context_specs.summary_states if trainer.train_summaries else {}
+    require_writable(
+        row_specs(step, state, batch).replace(summary_states=summaries), trainer.writer
+    )
+    if hasattr(trainer.exporter, "check_trainer"):
+        with located("exporter"):
+            trainer.exporter.check_trainer(trainer)
     tags, evaluators = check_evaluators(trainer.evals, state), inline(trainer.evals)
     names = [f"train/{tag}" for tag in step.aux.tags()]
     names += [f"{name}/{tag}" for name in evaluators for tag in tags[name]]

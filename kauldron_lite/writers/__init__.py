@@ -4,6 +4,7 @@ from kauldron_lite._errors import explain_missing_names
 from kauldron_lite.writers._base import NoopWriter, WriterBase
 from kauldron_lite.writers._jsonl import JsonlWriter, read_rows
 from kauldron_lite.writers._multi import KDMetricWriter, MultiWriter
+from kauldron_lite.writers._rehearsal import require_writable as require_writable
 from kauldron_lite.writers._tensorboard import TensorBoardWriter
 from kauldron_lite.writers._trackers import MlflowWriter, WandbWriter
 from kauldron_lite.writers._values import check_value as check_value
