@@ -87,7 +87,7 @@ class JaxModelExporter(ModelExporter):
             _log.warning("The model will not be exported, since there is no workdir.")
         elif self.layout is not None:
             require_layout(trainer.model, self.layout)
-            if problem := lost_training(trainer, self.layout):
+            if problem := lost_training(trainer, trainer.state_specs, self.layout):
                 raise UserError(problem)
         elif type(self).export is JaxModelExporter.export:  # A subclass may export another model.
             self._forward(trainer.model, trainer.state_specs.replace(step=0), trainer.batch_spec)

@@ -5,6 +5,7 @@ from typing import Any
 from kauldron_lite._errors import UserError, suggest
 from kauldron_lite.export._files import by_path
 from kauldron_lite.nn import is_adapter
+from kauldron_lite.state import TrainState
 from kauldron_lite.step import trained_weights
 from kauldron_lite.train import Trainer
 
@@ -17,7 +18,7 @@ def require_layout(model: Any, layout: str) -> None:
         raise UserError(f"The model has no layout {layout!r}. {suggest(layout, layouts)}")
 
 
-def lost_training(trainer: Trainer, layout: str) -> str | None:
+def lost_training(trainer: Trainer, state: TrainState, layout: str) -> str | None:
     """What to tell the user if `layout` leaves out weights that the optimizer moves."""
     if layout not in _ADAPTERS_ONLY:
         return None
@@ -27,7 +28,7 @@ def lost_training(trainer: Trainer, layout: str) -> str | None:
             f"{start}, and without the run's optimizer it is unknown whether other weights were "
             "trained. Pass optimizer= to have that checked."
         )
-    flags = trained_weights(trainer.trainstep, trainer.state_specs)
+    flags = trained_weights(trainer.trainstep, state.replace(opt_state=None))
     lost = [x for x, moves in by_path(flags, "params").items() if moves and not is_adapter(x)]
     if not lost:
         return None

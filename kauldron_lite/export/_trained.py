@@ -169,7 +169,7 @@ class TrainedModel:
             raise UserError(f"A layout has no forward pass: leave out {min(forward_options)}.")
         else:
             require_layout(model, layout)
-            if problem := lost_training(self.trainer, layout):
+            if problem := lost_training(self.trainer, self.state, layout):
                 _log.warning(problem)
             files = _files.layout_files(model, self.state, layout, self.classes)
         _files.write(out, files, overwrite=overwrite, outdated=[_files.FORWARD])

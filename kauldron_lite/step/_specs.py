@@ -94,8 +94,10 @@ def trained_weights(step: TrainStep, state: TrainState) -> Any:
     """For each weight, whether the optimizer may move it. None if a subclass makes the update."""
     if step._is_customised:
         return None
-    optimize = step._beside(state.params)._optimize_without_model
-    return outputs_that_vary(optimize, state.params, state, 0.0)[0]
+    step = step._beside(state.params)
+    if state.opt_state is None:
+        state = jax.eval_shape(step._init_optimizer, state)
+    return outputs_that_vary(step._optimize_without_model, state.params, state, 0.0)[0]
 
 
 def require_backward(step: TrainStep, state: TrainState, batch: Batch) -> None:
