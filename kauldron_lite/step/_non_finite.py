@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from kauldron_lite import kontext
 from kauldron_lite._errors import UserError
@@ -26,11 +27,16 @@ class NonFiniteError(UserError, FloatingPointError):
 def non_finite_keys(tree: Any) -> list[str]:
     """The keys of the arrays in `tree` that hold a NaN or an infinity."""
     arrays = {key: x for key, x in kontext.flatten_with_path(tree).items() if is_float(x)}
-    return [
-        key
-        for key, ok in zip(arrays, _each_finite([*arrays.values()]).tolist(), strict=True)
-        if not ok
-    ]
+    if all(map(_is_on_host, arrays.values())):  # NumPy reads them in place, and compiles nothing.
+        return [key for key, x in arrays.items() if not np.isfinite(x).all()]
+    flags = _each_finite([*arrays.values()]).tolist()
+    return [key for key, is_finite in zip(arrays, flags, strict=True) if not is_finite]
+
+
+def _is_on_host(array: Any) -> bool:
+    if not isinstance(array, jax.Array):
+        return True
+    return array.is_fully_replicated and next(iter(array.devices())).platform == "cpu"
 
 
 @jax.jit

@@ -139,7 +139,9 @@ class _Replay:
             words = wide.ravel().view(np.uint32)
             if (start := self.numbers.start_of(key, words)) is None:
                 return constant
-            read = jax.lax.slice(self.packed, [start], [start + words.size])
+            # XLA would compile a kernel for each number that is sliced first and then viewed.
+            whole = self.packed.view(wide.dtype) if wide.itemsize == 4 else self.packed
+            read = jax.lax.slice(whole, [start], [start + words.size])
             self.read[key] = read.view(wide.dtype).reshape(value.shape).astype(value.dtype)
         return self.read[key]
 
