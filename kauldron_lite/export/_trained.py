@@ -26,6 +26,8 @@ from kauldron_lite.data import (
 from kauldron_lite.export import _files
 from kauldron_lite.export._inference import Inference
 from kauldron_lite.export._layouts import lost_training, require_layout
+from kauldron_lite.external import ExternalModule
+from kauldron_lite.models import Lora
 from kauldron_lite.optim import UseEmaParams, has_eval_weights, with_eval_weights
 from kauldron_lite.state import TrainState
 from kauldron_lite.step import describe
@@ -140,6 +142,20 @@ class TrainedModel:
             raise UserError("The data is empty. Is it an iterator that has been used up?")
         joined = jax.tree.map(lambda *parts: np.concatenate(parts), *results)
         return {key: joined[key] for key in keys}
+
+    def module(self) -> Any:
+        """A copy of the model as it was written, with these weights, in evaluation mode.
+
+        An NNX or Equinox model comes back as an instance; `eqx.nn.State(module)` is its trained
+        state. A Linen module comes back bound, and a `Functional` as its `apply` with the weights
+        and state filled in. The adapters of a `Lora` are merged.
+        """
+        model, params = self.trainer.model, self.state.params
+        if isinstance(model, Lora):
+            model, params = model.model, model.merge(params)
+        variables = {"params": params, **self.state.collections}
+        is_external = isinstance(model, ExternalModule)
+        return model.with_variables(variables) if is_external else model.bind(variables)
 
     def export(
         self,

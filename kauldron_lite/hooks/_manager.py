@@ -12,6 +12,7 @@ from kauldron_lite._errors import UserError, located, require_folder_name, sugge
 from kauldron_lite._inherit import fill
 from kauldron_lite._triggers import AnyOf, HaltBounds, Trigger, ValueTrigger
 from kauldron_lite.callbacks import Callback, RunInfo, StepContext, memory_in_use, peek_state
+from kauldron_lite.external import explain_layers
 from kauldron_lite.hooks._actions import HookContext, Snapshot
 from kauldron_lite.hooks._conditions import GradNorm, Loss, Memory, Metadata
 from kauldron_lite.hooks._hook import Hook
@@ -214,7 +215,8 @@ def _probe(hook: Hook, is_forward: bool, info: RunInfo) -> Probe:
     probe = Probe(info.trainstep, selects, is_forward=is_forward)
     probe.program.eval_shape(info.state_specs, info.batch_spec)
     if not (selected := set(filter(selects, probe.layers))):
-        raise UserError(f"{hook.layers!r} matches no layer. {suggest(hook.layers, probe.layers)}")
+        hint = explain_layers(info.trainstep.model) or suggest(hook.layers, probe.layers)
+        raise UserError(f"{hook.layers!r} matches no layer. {hint}")
     if silent := sorted(selected - probe.yielding):
         why = "returns no array" if is_forward else "lies on no path from a parameter to the loss"
         raise UserError(f"The layer {silent[0]!r} {why}. Leave it out of {hook.layers!r}.")

@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import flax.linen as nn
@@ -11,11 +11,12 @@ import jax
 from kauldron_lite import kontext
 from kauldron_lite._errors import UserError
 from kauldron_lite.data import Pipeline
+from kauldron_lite.external import LayerCall
 from kauldron_lite.inspect._display import new_table
 from kauldron_lite.inspect._specs import forward_specs, layout, require_trainer
 from kauldron_lite.sharding import FIRST_DIM, ShardingStrategy, ShardingTree
 from kauldron_lite.state import RngStream, RngStreams
-from kauldron_lite.step import describe, intercept
+from kauldron_lite.step import describe, kind_of, watch_layers
 from kauldron_lite.train import Trainer
 
 if TYPE_CHECKING:
@@ -74,25 +75,22 @@ def _row(path: tuple[str, ...], layer: _Layer) -> tuple[Any, ...]:
 
 def _layers(trainer: Trainer) -> dict[tuple[str, ...], _Layer]:
     """The layers by path, in the order of their first calls. Each parameter is in exactly one."""
-    layers: dict[tuple[str, ...], _Layer] = {(): _Layer(_name(trainer.model))}
+    layers: dict[tuple[str, ...], _Layer] = {(): _Layer(kind_of(trainer.model))}
 
-    def record(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-        module, method = context.module, context.method_name
-        if module.scope is None or method == "setup":
-            return call(*args, **kwargs)
-        layer = layers.setdefault(module.path, _Layer(_name(module)))
-        if layer.method == "__call__" or (layer.method and method != "__call__"):
-            return call(*args, **kwargs)  # The first `__call__` counts, or else the first call.
-        layer.method = method
-        output = call(*args, **kwargs)
-        if layer.method == method:
-            named = inspect.signature(context.orig_method).bind_partial(*args).arguments | kwargs
-            layer.inputs = "\n".join(filter(None, map(_arrays, named.values(), named)))
+    def record(call: LayerCall) -> Any:
+        layer = layers.setdefault(call.path, _Layer(call.kind))
+        if layer.method == "__call__" or (layer.method and call.method != "__call__"):
+            return call.run()  # The first `__call__` counts, or else the first call.
+        named = inspect.signature(call.function).bind_partial(*call.args).arguments | call.kwargs
+        layer.method = call.method
+        layer.inputs = "\n".join(filter(None, map(_arrays, named.values(), named)))
+        output = call.run()
+        if layer.method == call.method:
             layer.outputs = _arrays(output)
         return output
 
     params = trainer.state_specs.params
-    with intercept(record, key=object()):
+    with watch_layers(record, key=object()):
         forward_specs(trainer)
     for keys, spec in jax.tree.leaves_with_path(params):
         path = kontext.Path.from_jax_path(keys).parts
@@ -101,11 +99,6 @@ def _layers(trainer: Trainer) -> dict[tuple[str, ...], _Layer]:
         for owner in owners:
             layers[owner].total += spec.size
     return layers
-
-
-def _name(module: Any) -> str:
-    """That of its class, or of the NNX class that it wraps."""
-    return module.__shown_name__() if hasattr(module, "__shown_name__") else type(module).__name__
 
 
 def _arrays(tree: Any, name: str = "") -> str:

@@ -3,6 +3,7 @@
 import inspect
 import json
 import logging
+import math
 import pathlib
 import re
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from flax import traverse_util
 
 from kauldron_lite._errors import UserError, located, require_count, require_positive, suggest
 from kauldron_lite._hub import Source, read_json
+from kauldron_lite.external import Adapter, Dense, ExternalModule, as_module, explain_layers
 from kauldron_lite.models import _peft
 from kauldron_lite.nn import Preloaded, Wrapper, is_adapter, set_train_property
 
@@ -35,7 +37,8 @@ class Lora(Wrapper):
 
     Attributes:
         model: Its keys are the wrapper's.
-        layers: A regular expression for the whole dotted path of a `Dense` or `DenseGeneral`.
+        layers: A regular expression for the whole dotted path of a `Dense` or `DenseGeneral`,
+            or of a `Linear` or `LinearGeneral` in NNX and Equinox.
     """
 
     layers: str
@@ -49,6 +52,7 @@ class Lora(Wrapper):
             re.compile(self.layers)
         except (re.error, TypeError):
             raise UserError(f"Lora.layers is no regular expression: {self.layers!r}.") from None
+        object.__setattr__(self, "model", as_module(self.model, "Lora.model"))
         super().__post_init__()
 
     @staticmethod
@@ -72,10 +76,10 @@ class Lora(Wrapper):
             output = model(*args, **kwargs)
         paths = _by_path(self.variables.get("params", {}))
         if not any(map(is_adapter, paths)):
-            layers = [path.removesuffix(".kernel") for path in paths if path.endswith(".kernel")]
+            layers = [x.rpartition(".")[0] for x in paths if x.endswith((".kernel", ".weight"))]
             raise UserError(
                 f"Lora.layers={self.layers!r} matches the whole path of no Dense or DenseGeneral "
-                f"layer. {suggest(self.layers, layers)}"
+                f"layer. {explain_layers(self.model) or suggest(self.layers, layers)}"
             )
         return output
 
@@ -90,23 +94,39 @@ class Lora(Wrapper):
     @nn.nowrap
     def _adapt(self, call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         output, layer = call(*args, **kwargs), context.module
+        if isinstance(layer, ExternalModule) and context.method_name == "adapter_of":
+            return self._adapter(layer, *args) or output
         # Only Flax's own method is sure to be the product that an adapter can be merged into.
         if context.orig_method.func not in _DENSE_CALLS or getattr(layer, "batch_dims", False):
             return output
-        if not re.fullmatch(self.layers, path := ".".join(layer.path[len(self.path) :])):
-            return output
-        x = args[0] if args else kwargs["inputs"]
-        axes = sorted(np.ravel(getattr(layer, "axis", -1)) % x.ndim)
-        x = jax.lax.collapse(jnp.moveaxis(x, axes, range(-len(axes), 0)), x.ndim - len(axes))
-        if layer.is_initializing() and not layer.has_variable("params", "lora"):
-            a = nn.initializers.lecun_normal()(layer.make_rng("params"), (x.shape[-1], self.rank))
-            b = jnp.zeros((self.rank, np.prod(layer.features)))
-            layer.put_variable("params", "lora", {"a": a, "b": b})
-        if not layer.has_variable("params", "lora"):
+        x, axes = args[0] if args else kwargs["inputs"], np.ravel(getattr(layer, "axis", -1))
+        sizes = math.prod(x.shape[axis] for axis in axes), int(np.prod(layer.features))
+        adapter = self._adapter(layer, Dense((), *sizes))
+        return adapter.added_to(output, x, axes) if adapter else output
+
+    @nn.nowrap
+    def _adapter(self, owner: nn.Module, layer: Dense) -> Adapter | None:
+        """That of a layer at or below the module `owner`, if it is chosen. `init` makes it."""
+        path = ".".join((*owner.path, *layer.path)[len(self.path) :])
+        if not re.fullmatch(self.layers, path):
+            return None
+        if layer.is_tied:
+            raise UserError(
+                f"The weight of {path} is tied to another, so an adapter could not be merged into "
+                "it. Leave it out of Lora.layers."
+            )
+        scope: Any = owner.scope
+        for name in layer.path:
+            scope = scope.push(name, reuse=True)
+        if owner.is_initializing() and not scope.has_variable("params", "lora"):
+            init = nn.initializers.lecun_normal(batch_axis=range(len(layer.stack)))
+            a = init(scope.make_rng("params"), (*layer.stack, layer.in_size, self.rank))
+            b = jnp.zeros((*layer.stack, self.rank, layer.out_size))
+            scope.put_variable("params", "lora", {"a": a, "b": b})
+        if not scope.has_variable("params", "lora"):
             raise UserError(f"The weights have no adapter for {path}. They must be this Lora's.")
-        a, b = (layer.get_variable("params", "lora")[name].astype(output.dtype) for name in "ab")
-        low_rank = x.astype(output.dtype) @ a * (self.alpha / a.shape[-1])
-        return output + (low_rank @ b).reshape(output.shape)
+        a, b = (scope.get_variable("params", "lora")[name] for name in "ab")
+        return Adapter(a, b, self.alpha / a.shape[-1])
 
     @nn.nowrap
     def merge(self, params: Any) -> dict[str, Any]:
@@ -115,10 +135,13 @@ class Lora(Wrapper):
         lost = whole = 0.0
         for layer in [path[:-2] for path in flat if path[-2:] == ("lora", "a")]:
             a, b = (flat.pop((*layer, "lora", name)).astype(np.float32) for name in "ab")
-            kernel = flat[*layer, "kernel"]
-            change = self.alpha / a.shape[-1] * (a @ b).reshape(kernel.shape)
-            flat[*layer, "kernel"] = (kernel + change).astype(kernel.dtype)
-            lost += np.square(flat[*layer, "kernel"].astype(float) - kernel - change).sum()
+            key, product = (*layer, "kernel"), a @ b
+            if key not in flat:  # Equinox keeps the transpose.
+                key, product = (*layer, "weight"), product.mT
+            kernel = flat[key]
+            change = self.alpha / a.shape[-1] * product.reshape(kernel.shape)
+            flat[key] = (kernel + change).astype(kernel.dtype)
+            lost += np.square(flat[key].astype(float) - kernel - change).sum()
             whole += np.square(change).sum()
         if whole and (share := (lost / whole) ** 0.5) > 0.25:
             _log.warning(
@@ -187,13 +210,10 @@ class PeftLora(Lora, Preloaded):
 
     @nn.nowrap
     def load_variables(self, specs: Any) -> dict[str, Any]:
-        """The adapters, and whatever the model brings, since the two share their paths."""
         assert self.adapters is not None
         with located(f"Cannot load {self.adapters.source}"):
             adapters = self.adapters.load(_adapters_in(specs["params"]), self.model.hub_modules)
-        base = self.model.load_variables(specs) if isinstance(self.model, Preloaded) else {}
-        params = _by_path(base.get("params", {})) | adapters
-        return base | {"params": traverse_util.unflatten_dict(params, sep=".")}
+        return {"params": traverse_util.unflatten_dict(adapters, sep=".")}
 
 
 def _adapters_in(params: Any) -> dict[str, Any]:

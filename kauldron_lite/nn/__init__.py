@@ -1,6 +1,6 @@
 """Layers, models that take their inputs by key, and the switch between training and evaluation.
 
-The architectures among these names lie above the core, in `models`, and are imported on first use.
+Some of these names lie in packages above this one, and are imported on first use.
 """
 
 import importlib
@@ -9,6 +9,7 @@ from typing import Any
 from kauldron_lite._errors import explain_missing_names
 from kauldron_lite.nn._adapters import Wrapper as Wrapper
 from kauldron_lite.nn._adapters import is_adapter as is_adapter
+from kauldron_lite.nn._inputs import PicksInputs as PicksInputs
 from kauldron_lite.nn._inputs import model_inputs as model_inputs
 from kauldron_lite.nn._interms import interms_property
 from kauldron_lite.nn._layers import Dropout, Identity, Rearrange, Reduce
@@ -24,7 +25,9 @@ __all__ = [
     "Detokenize",
     "Dropout",
     "DummyModel",
+    "ExternalModule",
     "FlatAutoencoder",
+    "Functional",
     "Gpt2",
     "Identity",
     "Lora",
@@ -47,7 +50,8 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         explain_missing_names(__name__)(name)
-    return getattr(importlib.import_module("kauldron_lite.models"), name)
+    package = "external" if name in ("ExternalModule", "Functional") else "models"
+    return getattr(importlib.import_module(f"kauldron_lite.{package}"), name)
 
 
 def __dir__() -> list[str]:

@@ -44,17 +44,17 @@ class Preloaded(nn.Module):
 
 @jax.tree_util.register_static
 class Preloads:
-    """The `Preloaded` modules that an initialisation has called, by path."""
+    """The `Preloaded` modules that an initialisation has called. Several may share a path."""
 
     def __init__(self) -> None:
-        self.modules: dict[tuple[str, ...], Preloaded] = {}
+        self.modules: dict[tuple[tuple[str, ...], type], Preloaded] = {}
 
     def record(self, call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         """An interceptor of Linen's methods."""
         module = context.module
         if not (isinstance(module, Preloaded) and module.scope and module.is_initializing()):
             return call(*args, **kwargs)
-        self.modules.setdefault(module.path, module.clone())
+        self.modules.setdefault((module.path, type(module)), module.clone())
         with _loads_later(True):
             return call(*args, **kwargs)
 
@@ -66,7 +66,7 @@ class Preloads:
     def load(self, specs: PyTree) -> dict[tuple[str, ...], jax.Array]:
         """Their variables, in the types and shardings of `specs`, by collection and path."""
         flat, loaded = traverse_util.flatten_dict(specs), {}
-        for path, module in self.modules.items():
+        for (path, _), module in self.modules.items():
             end = 1 + len(path)
             own = {(key[0], *key[end:]): x for key, x in flat.items() if key[1:end] == path}
             values = module.load_variables(traverse_util.unflatten_dict(own))

@@ -16,7 +16,8 @@ from kauldron_lite.step._compiler import is_slow_in_loop as is_slow_in_loop
 from kauldron_lite.step._compiler import operations as operations
 from kauldron_lite.step._forward import Auxiliaries, forward, forward_with_loss
 from kauldron_lite.step._gauges import TokenCount
-from kauldron_lite.step._linen import intercept as intercept
+from kauldron_lite.step._linen import kind_of as kind_of
+from kauldron_lite.step._linen import watch_layers as watch_layers
 from kauldron_lite.step._non_finite import Diagnosis as Diagnosis
 from kauldron_lite.step._non_finite import NonFiniteError
 from kauldron_lite.step._non_finite import non_finite_keys as non_finite_keys

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import jax
 
 from kauldron_lite._types import Params, PyTree
+from kauldron_lite.external import as_module
 from kauldron_lite.nn import Preloads
 from kauldron_lite.state import Context
 from kauldron_lite.step._linen import LinenAdapter
@@ -34,5 +35,5 @@ class ModelAdapter(Protocol):
 
 
 def adapter_for(model: Any) -> ModelAdapter:
-    """The adapter of a `Trainer`'s `model`."""
-    return LinenAdapter(model)
+    """The adapter of a `Trainer`'s `model`. Other styles reach Linen's through `ExternalModule`."""
+    return LinenAdapter(as_module(model))

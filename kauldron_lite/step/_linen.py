@@ -11,7 +11,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from kauldron_lite import kontext
+from kauldron_lite import external, kontext
 from kauldron_lite._types import Params, PyTree
 from kauldron_lite.nn import Preloads, model_inputs, set_train_property
 from kauldron_lite.state import Context
@@ -100,8 +100,30 @@ def intercept(interceptor: Callable[..., Any], key: Hashable) -> Iterator[None]:
         yield
 
 
-def multiplying_in(dtype: str) -> contextlib.AbstractContextManager[None]:
-    """A block in which Flax's matrix layers compute in `dtype`, and return their input's type."""
+@contextlib.contextmanager
+def watch_layers(watcher: external.Watcher, key: Hashable) -> Iterator[None]:
+    """A block in which each call of a layer of any style goes through `watcher`."""
+
+    def translate(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        module, method = context.module, context.method_name
+        run = functools.partial(call, *args, **kwargs)
+        if module.scope is None or method == "setup":
+            return run()
+        function, kind = context.orig_method, kind_of(module)
+        return watcher(external.LayerCall(module.path, kind, method, run, function, args, kwargs))
+
+    with intercept(translate, key), external.watching(watcher):
+        yield
+
+
+def kind_of(module: Any) -> str:
+    """The name of a module's class, or of the class that it wraps."""
+    return module.__shown_name__() if hasattr(module, "__shown_name__") else type(module).__name__
+
+
+@contextlib.contextmanager
+def multiplying_in(dtype: str, param_dtype: str | None) -> Iterator[None]:
+    """A block in which matrix layers compute in `dtype`, and return their input's type."""
 
     def run_layer(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         layer, method = context.module, context.method_name
@@ -119,7 +141,8 @@ def multiplying_in(dtype: str) -> contextlib.AbstractContextManager[None]:
         given = jnp.result_type(args[0] if args else next(iter(kwargs.values())))
         return output.astype(given if jnp.issubdtype(given, jnp.floating) else jnp.float32)
 
-    return intercept(run_layer, key=dtype)
+    with intercept(run_layer, key=dtype), external.computing_in(dtype, param_dtype):
+        yield
 
 
 def _split(variables: Any) -> tuple[Params, PyTree]:

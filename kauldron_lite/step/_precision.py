@@ -1,4 +1,4 @@
-"""Mixed precision for unchanged Flax models, and the loss scaling that float16 needs."""
+"""Mixed precision for unchanged models, and the loss scaling that float16 needs."""
 
 import contextlib
 import dataclasses
@@ -23,7 +23,8 @@ class Precision:
     Attributes:
         compute_dtype: The type of the matrix layers: dense, convolution, attention and
             `Embed.attend`. Each hands its result on in the type of its input. A layer that
-            sets its own `dtype` keeps it.
+            sets its own `dtype` keeps it. In NNX, Equinox and a `Functional`, it is the type
+            of every matrix product.
         param_dtype: The type of the weights. None keeps what the model makes.
         initial_loss_scale: Under float16, the first factor on the loss. An overflow halves it.
         growth_interval: Under float16, the updates without an overflow that double the factor.
@@ -47,10 +48,10 @@ class Precision:
             )
 
     def apply(self) -> contextlib.AbstractContextManager[None]:
-        """A context in which Flax's matrix layers compute in `compute_dtype`."""
+        """A context in which the matrix layers compute in `compute_dtype`."""
         if self.compute_dtype == "float32" and self.param_dtype in (None, "float32"):
             return contextlib.nullcontext()
-        return multiplying_in(self.compute_dtype)
+        return multiplying_in(self.compute_dtype, self.param_dtype)
 
     def _cast_params(self, params: Params) -> Params:
         if self.param_dtype is None:

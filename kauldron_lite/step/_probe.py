@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from kauldron_lite.external import LayerCall
 from kauldron_lite.state import Context, TrainState
 from kauldron_lite.step._gradients import scan_forward
-from kauldron_lite.step._linen import intercept
+from kauldron_lite.step._linen import watch_layers
 from kauldron_lite.step._precision import is_float
 from kauldron_lite.step._train_step import TrainStep
 
@@ -74,7 +75,7 @@ class Probe:
     def _run(self, state: TrainState, batch: Any) -> jax.Array:
         step = self._step
         context = Context.from_state_and_batch(state=state, batch=batch)
-        with step.sharding.set_global_mesh(), intercept(self._tap, self), step.precision.apply():
+        with step.sharding.set_global_mesh(), watch_layers(self._tap, self), step.precision.apply():
             if not self._is_forward:
                 step._gradients(context, state.loss_scale)
             elif (microbatches := step._microbatches(batch)) is not None:
@@ -83,15 +84,13 @@ class Probe:
                 step._forward(context, None)
         return state.step
 
-    def _tap(self, call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-        if context.method_name != "__call__" or context.module.scope is None:
-            return call(*args, **kwargs)
-        path = context.module.path
-        if not path or path in self._open[-1:]:  # The model itself, or a `super().__call__`.
-            return call(*args, **kwargs)
+    def _tap(self, call: LayerCall) -> Any:
+        path = call.path
+        if call.method != "__call__" or not path or path in self._open[-1:]:
+            return call.run()  # Such as the model itself, or a `super().__call__`.
         self._open.append(path)
         try:
-            output = call(*args, **kwargs)
+            output = call.run()
         finally:
             self._open.pop()
         self.layers.add(layer := ".".join(path))

@@ -5,7 +5,6 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-import flax.linen as nn
 import jax
 import optax
 
@@ -18,6 +17,7 @@ from kauldron_lite.callbacks import Callback, Profiler, overrides
 from kauldron_lite.checkpoints import BaseCheckpointer, Checkpointer, NoopCheckpointer
 from kauldron_lite.data import Pipeline
 from kauldron_lite.evals import EvaluatorBase, as_evaluator
+from kauldron_lite.external import as_module
 from kauldron_lite.losses import Loss
 from kauldron_lite.metrics import Metric
 from kauldron_lite.sharding import ShardingStrategy
@@ -62,7 +62,8 @@ class Experiment:
         workdir: The folder for everything that the run writes. With None it writes nothing.
         train_ds: The training data.
         eval_ds: The data of evaluators that name none.
-        model: A Flax module. Its `kontext.Key` fields name its inputs.
+        model: A Linen module, or an NNX or Equinox instance. Its `kontext.Key` fields name its
+            inputs. `kd.nn.ExternalModule` gives keys to a model that has none.
         rng_streams: Random streams beyond `params`, `dropout` and `default`.
         sharding: The devices and layout. By default batches are split over all devices.
         num_train_steps: The number of updates. None trains until `train_ds` ends.
@@ -98,7 +99,7 @@ class Experiment:
     workdir: Any = None
     train_ds: Pipeline
     eval_ds: Pipeline | None = None
-    model: nn.Module
+    model: Any
     rng_streams: RngStreams = dataclasses.field(default_factory=RngStreams)
     sharding: ShardingStrategy = dataclasses.field(default_factory=ShardingStrategy)
     num_train_steps: int | None = None
@@ -139,6 +140,7 @@ class Experiment:
         if not isinstance(self.precision, Precision):
             put("precision", Precision(self.precision))
         _fields.require_valid(self)
+        put("model", as_module(self.model))
         put("workdir", None if self.workdir is None else as_path(self.workdir))
         put("checkify_error_categories", frozenset(self.checkify_error_categories))
         for name in _COMPONENTS:

@@ -59,11 +59,6 @@ def require_valid(trainer: Any) -> None:
     """Refuses a field of the wrong kind, without opening any data."""
     for name, (kind, example) in _KINDS.items():
         require_kind(name, getattr(trainer, name), kind, example)
-    if isinstance(trainer.model, type) or not hasattr(trainer.model, "apply"):
-        raise UserError(
-            f"model must be an instance of a flax.linen.Module, not {brief(trainer.model)}. "
-            "For an NNX class, use kd.contrib.nn.linen_from_nnx(TheClass, ...)."
-        )
     if trainer.workdir == "":
         raise UserError("workdir is empty. Give a folder, or None to write nothing.")
     require_count("seed", trainer.seed, least=0)

@@ -8,9 +8,12 @@ import jax
 import numpy as np
 import optax
 import pytest
+from flax import linen as nn
+from flax import traverse_util
 from safetensors import numpy as safetensors
 
 from kauldron_lite import kd
+from kauldron_lite.nn import Preloads
 from tests import toys
 
 TINY = pathlib.Path(__file__).with_name("tiny_decoders")
@@ -31,7 +34,11 @@ def specs(model):
 
 
 def load(model):
-    return model.load_variables(specs(model))
+    """What a new run of `model` loads."""
+    preloads = Preloads()
+    with nn.intercept_methods(preloads.record):
+        shapes = jax.eval_shape(model.clone().init, jax.random.key(0), TOKENS)
+    return traverse_util.unflatten_dict(preloads.load(shapes))
 
 
 @functools.cache

@@ -1,0 +1,350 @@
+"""The Linen module that runs a model of any style."""
+
+import dataclasses
+import functools
+import inspect
+import logging
+import operator
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import flax.core
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax import traverse_util
+
+from kauldron_lite import kontext
+from kauldron_lite._errors import UserError, brief, require_kind
+from kauldron_lite._types import PyTree
+from kauldron_lite.external._adapters import Adapter, Adapters, Dense
+from kauldron_lite.external._functional import Functional, FunctionalStyle
+from kauldron_lite.external._layers import Path, recording
+from kauldron_lite.external._precision import in_precision
+from kauldron_lite.external._style import Call, Result, Style, Variables, is_array
+from kauldron_lite.nn import PicksInputs, Preloaded, train_property
+
+_log = logging.getLogger(__name__)
+_FORMS = """\
+    a Linen module:       Net()
+    an NNX instance:      kd.nn.ExternalModule(Net(rngs=nnx.Rngs(0)), keys="batch.x")
+    an Equinox instance:  kd.nn.ExternalModule(Net(key), keys="batch.x", per_example=True)
+    a pair of functions:  kd.nn.ExternalModule(kd.nn.Functional(init, apply), keys="batch.x")"""
+_TRAIN_FLAGS = ("train", "training", "is_training")
+_EVAL_FLAGS = ("deterministic", "inference")
+
+
+class _Opaque:
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def is_like(self, other: Any) -> bool:
+        if other is self.value:
+            return True
+        leaves, structures = zip(*map(jax.tree.flatten, (self.value, other)), strict=True)
+        return operator.eq(*structures) and all(map(operator.is_, *leaves))
+
+
+class ExternalModule(Preloaded, PicksInputs):
+    """A model that knows nothing of this library, as a `Trainer`'s model or a part of one.
+
+    An instance starts from the weights that it holds, and is never changed. A call that declares
+    `key` or `rngs` gets fresh random numbers.
+
+    Attributes:
+        model: A Linen module, an NNX or Equinox instance, or a `Functional`.
+        keys: Its inputs: one key, a list for positional arguments, or a dict for named ones. By
+            default the model's own `kontext.Key` fields or, if it has none, the whole batch.
+        train_kwarg_name: The argument that is to be True in training. If that is `deterministic`
+            or `inference`, it is False then.
+        per_example: Calls the model on each example, under `vmap` with the axis name "batch".
+        state: The `eqx.nn.State` that came with the model. The call takes and returns it.
+    """
+
+    model: Any = dataclasses.field(hash=False)
+    keys: str | Sequence[str] | Mapping[str, str] | None = dataclasses.field(
+        default=None, hash=False
+    )
+    train_kwarg_name: str | None = None
+    per_example: bool = False
+    state: Any = dataclasses.field(default=None, hash=False)
+    _given: _Opaque | None = dataclasses.field(default=None, compare=False, kw_only=True)
+    is_training = train_property()
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.model, nn.Module) and not _is_foreign(self.model):
+            raise _no_model("ExternalModule.model", self.model)
+        keys = str | Sequence | Mapping | None
+        require_kind("ExternalModule.keys", self.keys, keys, "a key, or a list or dict of keys")
+        require_kind("ExternalModule.train_kwarg_name", self.train_kwarg_name, str | None, "a name")
+        require_kind("ExternalModule.per_example", self.per_example, bool, "True or False")
+        if self.state is not None and not (
+            _is_from(self.model, "equinox", "Module")
+            and _is_from(self.state, "equinox.nn", "State")
+        ):
+            raise UserError(
+                "ExternalModule.state is for the eqx.nn.State of an Equinox model. Other models "
+                "hold their own state, and a Functional with has_state makes its own."
+            )
+        # Linen's transformations copy a field as a pytree, which would untie NNX's shared weights.
+        given = self._given if self._given and self._given.is_like(self.model) else None
+        object.__setattr__(self, "_given", given or _Opaque(self.model))
+        object.__setattr__(self, "model", given.value if given else self.model)
+        super().__post_init__()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call("__call__", *args, **kwargs)
+
+    @nn.nowrap
+    def __getattr__(self, name: str) -> Any:
+        """The model's own methods, for an evaluator's `model_method` and for a parent module."""
+        method = getattr(type(vars(self).get("model")), name, None)
+        if name.startswith("_") or not callable(method) or getattr(method, "nowrap", False):
+            return super().__getattr__(name)
+        return (lambda module, *args, **kwargs: module._call(name, *args, **kwargs)).__get__(self)
+
+    @nn.nowrap
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *dir(type(self.model))]
+
+    def __repr__(self) -> str:
+        model = self.model if isinstance(self.model, nn.Module) else f"{self.__shown_name__()}(...)"
+        return f"ExternalModule(model={model}, keys={self.keys!r}, per_example={self.per_example})"
+
+    @nn.nowrap
+    def __shown_name__(self) -> str:
+        """What `kd.inspect` calls this layer."""
+        return type(self.model).__name__
+
+    @nn.nowrap
+    def __kontext_keys__(self) -> dict[str, Any]:
+        if self.keys is None:
+            return kontext.get_keypaths(self.model)
+        return dict(self.keys) if isinstance(self.keys, Mapping) else {"keys": self.keys}
+
+    @nn.nowrap
+    def inputs_from(self, context: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if self.keys is None and not kontext.is_key_annotated(self.model):
+            return (context.batch,), {}
+        inputs = kontext.resolve_from_keyed_obj(context, self)
+        if isinstance(self.keys, Mapping | None):
+            return (), inputs
+        return (inputs["keys"],) if isinstance(self.keys, str) else tuple(inputs["keys"]), {}
+
+    @nn.nowrap
+    def load_variables(self, specs: PyTree) -> PyTree:
+        if isinstance(self.model, nn.Module | Functional):
+            return {}
+        held = nn.unbox(self._style().initial(Call("__call__", (), {}, {}, is_training=False)))
+        for key, leaf in traverse_util.flatten_dict(held, sep=".").items():
+            if isinstance(leaf, jax.ShapeDtypeStruct):
+                raise UserError(f"The model holds no value for `{key}`. Build it with weights.")
+        return jax.tree.map(functools.partial(jax.device_put, may_alias=False), held)
+
+    @nn.nowrap
+    def with_variables(self, variables: Variables) -> Any:
+        """A copy of the model with these variables, as `TrainedModel.module` describes it."""
+        if isinstance(self.model, nn.Module):
+            return self.model.bind(variables)
+        return self._style().rebuilt(variables)
+
+    def adapter_of(self, layer: Dense) -> Adapter | None:
+        """None. `Lora` intercepts it, to give the layer an adapter."""
+        return None
+
+    def _call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        scope: Any = self.scope
+        if scope is None:
+            raise UserError("An ExternalModule is a Linen module: call it through `apply`.")
+        rngs = {"default": jax.random.key(0)} | {name: self.make_rng(name) for name in scope.rngs}
+        if self.is_initializing():
+            self._warn_of_unset_flag(method, args, kwargs)
+        has_modes = self.train_kwarg_name or not isinstance(self.model, nn.Module | Functional)
+        call = Call(method, args, kwargs, rngs, bool(has_modes and self.is_training))
+        try:
+            if isinstance(self.model, nn.Module):
+                return self._call_linen(self._with_flag(call))
+            return self._call_foreign(self._style(), call)
+        except (TypeError, ValueError, AttributeError, IndexError) as error:
+            if not isinstance(error, UserError) and (hint := self._hint(args)):
+                error.add_note(hint)
+            raise
+
+    @nn.nowrap
+    def _call_linen(self, call: Call) -> Any:
+        model = self.model.copy(parent=self.scope.rewound())  # type: ignore[union-attr]
+        if not self.per_example:
+            return call.of(getattr(model, call.method))
+        arrays, with_arrays = _batched(call)
+        axes: Any = {"intermediates": 0, True: None}
+        return nn.vmap(
+            lambda model, arrays: with_arrays(arrays).of(getattr(model, call.method)),
+            variable_axes=axes,
+            split_rngs={"params": False, True: True},
+            axis_name="batch",
+        )(model, arrays)
+
+    @nn.nowrap
+    def _call_foreign(self, style: Style, call: Call) -> Any:
+        if self.is_initializing() and not self._variables():
+            initial = style.initial(_first_example(call) if self.per_example else call)
+            if self.loads_later and not isinstance(self.model, Functional):
+                initial = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), initial)
+            self._put(initial)
+        adapters = {x.path: pair for x in style.dense_layers() if (pair := self.adapter_of(x))}
+        run = functools.partial(_run, style, nn.unbox(self._variables()), adapters, self.path)
+        run = functools.partial(_on_each_example, run) if self.per_example else run
+        result = in_precision(functools.partial(run, self._with_flag(call)))
+        if not self.is_initializing():
+            self._put(result.collections)
+        earlier = traverse_util.flatten_dict(self.variables.get("intermediates", {}))
+        sown = {key: earlier[key] + x if key in earlier else x for key, x in result.sown.items()}
+        self._put({"intermediates": traverse_util.unflatten_dict(sown)})
+        return result.output
+
+    @nn.nowrap
+    def _style(self) -> Style:
+        if isinstance(self.model, Functional):
+            return FunctionalStyle(self.model)
+        if _is_from(self.model, "equinox", "Module"):
+            from kauldron_lite.external._equinox import EquinoxStyle
+
+            return EquinoxStyle(self.model, self.state)
+        from kauldron_lite.external._nnx import NnxStyle
+
+        return NnxStyle(self.model)
+
+    @nn.nowrap
+    def _variables(self) -> Variables:
+        variables = flax.core.unfreeze(dict(self.variables))
+        return {name: tree for name, tree in variables.items() if tree and name != "intermediates"}
+
+    @nn.nowrap
+    def _put(self, variables: Variables) -> None:
+        for collection, tree in variables.items():
+            if self.is_mutable_collection(collection):
+                for name, value in tree.items():
+                    self.put_variable(collection, name, value)
+
+    @nn.nowrap
+    def _with_flag(self, call: Call) -> Call:
+        if (name := self.train_kwarg_name) is None:
+            return call
+        flag = {name: call.is_training != (name in _EVAL_FLAGS)}
+        return dataclasses.replace(call, kwargs=flag | dict(call.kwargs))
+
+    @nn.nowrap
+    def _warn_of_unset_flag(self, method: str, args: Any, kwargs: Any) -> None:
+        is_function = isinstance(self.model, Functional) and method == "__call__"
+        function = self.model.apply if is_function else getattr(type(self.model), method, None)
+        if function is None:
+            raise UserError(f"{self.__shown_name__()} has no {method}, so it cannot be called.")
+        unfilled = list(inspect.signature(function).parameters)[1 + len(args) :]
+        flags = [name for name in unfilled if name in _TRAIN_FLAGS and name not in kwargs]
+        if flags and self.train_kwarg_name is None:
+            _log.warning(
+                "%s takes `%s`, which nothing sets. To have it follow training and evaluation, "
+                "use ExternalModule(train_kwarg_name=%r).",
+                *(self.__shown_name__(), flags[0], flags[0]),
+            )
+
+    @nn.nowrap
+    def _hint(self, args: Any) -> str | None:
+        if self.keys is None and any(isinstance(x, Mapping) for x in args):
+            return (
+                f"{self.__shown_name__()} has no keys, so it got the whole batch. Name its input: "
+                "kd.nn.ExternalModule(model=model, keys='batch.x')."
+            )
+        if _is_from(self.model, "equinox", "Module") and not self.per_example:
+            return "Equinox's layers take one example. ExternalModule(per_example=True) gives one."
+        return None
+
+
+def as_module(model: Any, field: str = "model") -> Any:
+    """`model` as something with Linen's `init` and `apply`."""
+    is_linen = hasattr(model, "apply") and (hasattr(model, "init") or not _is_foreign(model))
+    if is_linen and not isinstance(model, type | Functional):
+        return model
+    if not _is_foreign(model):
+        raise _no_model(field, model)
+    return ExternalModule(model, parent=None)
+
+
+def explain_layers(model: Any) -> str:
+    """What to add to an error about a missing layer, if the model is of a style that has none."""
+    if not (isinstance(model, ExternalModule) and isinstance(model.model, Functional)):
+        return ""
+    return (
+        "A Functional has no layers. Return a tensor from `apply` to look at it, and make an "
+        "adapter in `init`."
+    )
+
+
+def _no_model(field: str, model: Any) -> UserError:
+    given = f"the class {model.__name__}" if isinstance(model, type) else brief(model)
+    return UserError(f"{field} must be an instance of a model, not {given}. It can be\n{_FORMS}")
+
+
+def _is_from(value: Any, module: str, name: str) -> bool:
+    """Like `isinstance`, but imports nothing: an instance's library has been imported."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+
+
+def _is_foreign(model: Any) -> bool:
+    libraries = ("flax.nnx", "equinox")
+    return isinstance(model, Functional) or any(_is_from(model, x, "Module") for x in libraries)
+
+
+def _run(style: Style, variables: Variables, adapters: Adapters, path: Path, call: Call) -> Result:
+    with recording(path) as outputs:
+        result = style.run(variables, call, adapters)
+    # What the model sows wins over the output of a layer with the same name.
+    layers = {
+        key: value
+        for key, value in outputs.by_path.items()
+        if not any(key[: len(name)] == name for name in result.sown)
+    }
+    return result._replace(sown=layers | dict(result.sown))
+
+
+def _batched(call: Call) -> tuple[list[Any], Callable[[Sequence[Any]], Call]]:
+    """The inputs that have a batch axis, and the call with others in their place."""
+    leaves, structure = jax.tree.flatten((call.args, dict(call.kwargs)))
+    places = [i for i, x in enumerate(leaves) if is_array(x) and x.ndim]
+
+    def with_arrays(arrays: Sequence[Any]) -> Call:
+        new = dict(zip(places, arrays, strict=True))
+        args, kwargs = jax.tree.unflatten(structure, (dict(enumerate(leaves)) | new).values())
+        return dataclasses.replace(call, args=args, kwargs=kwargs)
+
+    return [leaves[i] for i in places], with_arrays
+
+
+def _first_example(call: Call) -> Call:
+    arrays, with_arrays = _batched(call)
+    return with_arrays([x[0] for x in arrays])
+
+
+def _on_each_example(run: Callable[[Call], Result], call: Call) -> Result:
+    arrays, with_arrays = _batched(call)
+    has_returned = False
+    axes: Any = 0, None, 0
+
+    def on_example(arrays: Sequence[Any]) -> Result:
+        nonlocal has_returned
+        index = jax.lax.axis_index("batch")
+        rngs = {name: jax.random.fold_in(key, index) for name, key in call.rngs.items()}
+        result = run(dataclasses.replace(with_arrays(arrays), rngs=rngs))
+        has_returned = True
+        return result
+
+    try:
+        return jax.vmap(on_example, out_axes=Result(*axes), axis_name="batch")(arrays)
+    except ValueError as error:
+        if not has_returned:
+            raise
+        raise UserError(
+            "With per_example, the model's state comes out different for each example. Average "
+            "it over the axis 'batch', as BatchNorm(axis_name='batch') does."
+        ) from error
