@@ -22,13 +22,22 @@ from benchmarks.workloads import WORKLOADS, flops_per_token
 SPEED_TARGETS = {
     "tiny": {"hand-written": (2, None), "Keras": (1, None), "Kauldron": (8, None)},
     "mlp": {"hand-written": (0.97, 7), "Keras": (None, 3), "Kauldron": (None, 12)},
+    "tiny_styles": {"nnx.jit": (3, None), "eqx.filter_jit": (3, None)},
+    "styles": {"nnx.jit": (None, None), "eqx.filter_jit": (None, None)},
     "watched": {},
     "streamed": {"hand-written": (None, 4)},
     "cnn": {"hand-written": (0.97, 1.7)},
     "gpt": {"hand-written": (0.97, None)},
     "gpt2": {"PyTorch": (None, 1)},
 }
-OBSERVERS = ["ours + callback", "ours + armed hook"]  # Each must keep 0.95 of the MLP's speed.
+# Our other arms of a workload, and the share of the plain one's speed that each must keep.
+STYLES = {"ours, NNX": 0.9, "ours, Equinox": 0.9}
+VARIANTS = {
+    "watched": {"ours + callback": 0.95, "ours + armed hook": 0.95},
+    "tiny_styles": STYLES,
+    "styles": STYLES,
+}
+RIVALS = {"nnx.jit": "ours, NNX", "eqx.filter_jit": "ours, Equinox"}  # Others have "ours".
 PEAK_FLOPS = {"H100": 989e12, "H200": 989e12, "A100": 312e12}
 
 # For each other module, a title, a unit, and the bound on its first figure over each later one.
@@ -66,12 +75,12 @@ def speed_rows(name, device, quick=False):
     if (steps := workload.steps[on_gpu]) is None:
         yield workload.title, "", "not measured on this device"
         return
-    arms = ["ours", *(OBSERVERS if name == "watched" else ()), *SPEED_TARGETS[name]]
-    arms += ["baseline"] * bool(speed.BASELINE)
+    variants = VARIANTS.get(name, {})
+    arms = ["ours", *variants, *SPEED_TARGETS[name]]
+    arms += ["baseline"] * bool(speed.BASELINE and not variants)
     if quick:
         arms = [arm for arm in arms if speed.ARMS[arm][2] is None]
     results = speed.measure(name, steps, arms, rounds=3 if quick else workload.rounds)
-    ours = results["ours"].rates
     for arm in arms:
         if (result := results.get(arm)) is None:
             yield workload.title, arm, "skipped: not installed"
@@ -85,9 +94,10 @@ def speed_rows(name, device, quick=False):
         if workload.gpt and result.peak_bytes:
             figure += f", peak {result.peak_bytes / 1e9:.1f} GB"
         spread = f"±{(max(result.rates) - min(result.rates)) / 2 / rate:.0%}"
+        ours = results[RIVALS.get(arm, "ours")].rates
         ratio = statistics.median(a / b for a, b in zip(ours, result.rates, strict=True))
-        if arm in OBSERVERS:
-            verdict = judged(1 / ratio, ">= 0.95")
+        if arm in variants:
+            verdict = judged(1 / ratio, f">= {variants[arm]}")
         elif arm in SPEED_TARGETS[name]:
             least = SPEED_TARGETS[name][arm][on_gpu]
             verdict = judged(ratio, least and f">= {least}")

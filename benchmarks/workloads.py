@@ -33,6 +33,14 @@ class Workload:
         return {"x": patterns[labels] + noise, "y": labels}
 
 
+def shuffled_batches(arrays, size):
+    rng = np.random.default_rng(0)
+    while True:
+        order = rng.permutation(len(arrays["y"]))
+        for rows in order[: len(order) // size * size].reshape(-1, size):
+            yield {"x": arrays["x"][rows], "y": arrays["y"][rows]}
+
+
 def _gpt(vocab_size, max_length, hidden_size, num_layers, num_heads):
     return locals()
 
@@ -40,6 +48,8 @@ def _gpt(vocab_size, max_length, hidden_size, num_layers, num_heads):
 WORKLOADS = {
     "tiny": Workload("Tiny MLP", 32, (15_000, 15_000), widths=(32,)),
     "mlp": Workload("MLP", 256, (700, 15_000), widths=(256, 256)),
+    "tiny_styles": Workload("Tiny MLP, by style", 32, (4000, 4000), widths=(32,), rounds=9),
+    "styles": Workload("MLP, by style", 256, (300, 15_000), widths=(256, 256)),
     "watched": Workload("MLP, watched", 256, (300, 15_000), widths=(256, 256), rounds=60),
     "streamed": Workload("MLP, streamed", 256, (700, 15_000), widths=(256, 256), is_streamed=True),
     "cnn": Workload("CNN", 256, (16, 3000), widths=(256,), filters=(32, 64), rounds=25),

@@ -4,11 +4,11 @@ import functools
 import time
 
 import jax
-import numpy as np
 import optax
 
 from benchmarks.arms import serve
 from benchmarks.arms.flax_models import loss_of, model_and_optimizer
+from benchmarks.workloads import shuffled_batches
 
 
 def build(workload, _steps):
@@ -21,13 +21,7 @@ def build(workload, _steps):
         updates, opt_state = optimizer.update(grads, opt_state, params)
         return optax.apply_updates(params, updates), opt_state, loss
 
-    def batches():
-        rng = np.random.default_rng(0)
-        while True:
-            order = rng.permutation(len(arrays["y"]))
-            for rows in order[: len(order) // size * size].reshape(-1, size):
-                yield {"x": arrays["x"][rows], "y": arrays["y"][rows]}
-
+    batches = functools.partial(shuffled_batches, arrays, size)
     init = jax.jit(model.init)
 
     def train(steps):

@@ -29,6 +29,11 @@ class Streamed(kd.data.Pipeline):
 
 def build(workload, _steps, extra=None):
     model, optimizer = model_and_optimizer(workload)
+    if extra in ("equinox", "nnx"):
+        from benchmarks.arms.instances import instance
+
+        model, per_example, extra = instance(extra, workload), extra == "equinox", None
+        model = kd.nn.ExternalModule(model=model, keys="batch.x", per_example=per_example)
     size = workload.batch_size
     ds = kd.data.InMemoryPipeline(loader=workload.arrays, batch_size=size, shuffle=True)
     keys = {"logits": "preds.logits", "labels": "batch.y"}

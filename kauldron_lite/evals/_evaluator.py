@@ -15,12 +15,13 @@ import numpy as np
 from jax.experimental import checkify
 
 from kauldron_lite import kontext
-from kauldron_lite._errors import UserError, located, require_count, suggest
+from kauldron_lite._errors import UserError, located, require_count
 from kauldron_lite._inherit import inherit, is_filled
 from kauldron_lite._types import Batch
 from kauldron_lite.data import IterableDataset, Pipeline, known_length, without_text
 from kauldron_lite.evals._base import EvaluatorBase
 from kauldron_lite.evals._fused import FusedSteps, Result, alone
+from kauldron_lite.external import require_method
 from kauldron_lite.losses import Loss
 from kauldron_lite.metrics import Metric, SkipIfMissing
 from kauldron_lite.optim import UseEmaParams
@@ -233,8 +234,7 @@ class Evaluator(EvaluatorBase):
             return [""]
         if not (self.losses or self.metrics or self.summaries):
             raise UserError("There is nothing to compute. Give it losses, metrics or summaries.")
-        if (method := self.model_method) and not hasattr(self.model, method):
-            raise UserError(f"The model has no {method!r}. {suggest(method, dir(self.model))}")
+        require_method(self.model, self.model_method)
         state = self._transformed_specs(self._trimmed(state_specs))
         trace = functools.partial(jax.eval_shape, self.step, step_nr=np.int32(0), state=state)
         require_writable(trace(batch=self._batch_spec), self.writer)

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from kauldron_lite import kontext
-from kauldron_lite._errors import UserError, import_extra, located, suggest
+from kauldron_lite._errors import UserError, import_extra, located
 from kauldron_lite.export._files import by_path, weights_by_path
+from kauldron_lite.external import require_method
 from kauldron_lite.sharding import ShardingStrategy, for_any_device
 from kauldron_lite.state import Context, RngStreams, TrainState
 from kauldron_lite.step import Precision, forward, specs_of
@@ -42,8 +43,7 @@ class Inference:
         self, state: TrainState, batch: Any, number: Any, keys: Sequence[str], method: str | None
     ) -> dict[str, Any]:
         """The values at `keys` after the forward pass on batch number `number`."""
-        if method and not hasattr(self.model, method):
-            raise UserError(f"The model has no {method!r}. {suggest(method, dir(self.model))}")
+        require_method(self.model, method)
         context = Context.from_state_and_batch(state=state, batch=batch)
         rngs = self.rng_streams.eval_rngs(number)
         with self.sharding.set_global_mesh(), self.precision.apply():

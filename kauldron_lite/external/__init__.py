@@ -9,4 +9,5 @@ from kauldron_lite.external._layers import watching as watching
 from kauldron_lite.external._module import ExternalModule as ExternalModule
 from kauldron_lite.external._module import as_module as as_module
 from kauldron_lite.external._module import explain_layers as explain_layers
+from kauldron_lite.external._module import require_method as require_method
 from kauldron_lite.external._precision import computing_in as computing_in

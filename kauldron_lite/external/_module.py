@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from flax import traverse_util
 
 from kauldron_lite import kontext
-from kauldron_lite._errors import UserError, brief, require_kind
+from kauldron_lite._errors import UserError, brief, require_kind, suggest
 from kauldron_lite._types import PyTree
 from kauldron_lite.external._adapters import Adapter, Adapters, Dense
 from kauldron_lite.external._functional import Functional, FunctionalStyle
@@ -271,9 +271,21 @@ def as_module(model: Any, field: str = "model") -> Any:
     return ExternalModule(model, parent=None)
 
 
+def require_method(model: Any, method: str | None) -> None:
+    """Refuses a method that the model lacks."""
+    if method and not hasattr(model, method):
+        hint = "Define it in a subclass of Functional, with `params` as its first argument."
+        hint = hint if _is_functional(model) else suggest(method, dir(model))
+        raise UserError(f"The model has no {method!r}. {hint}")
+
+
+def _is_functional(model: Any) -> bool:
+    return isinstance(model, ExternalModule) and isinstance(model.model, Functional)
+
+
 def explain_layers(model: Any) -> str:
     """What to add to an error about a missing layer, if the model is of a style that has none."""
-    if not (isinstance(model, ExternalModule) and isinstance(model.model, Functional)):
+    if not _is_functional(model):
         return ""
     return (
         "A Functional has no layers. Return a tensor from `apply` to look at it, and make an "

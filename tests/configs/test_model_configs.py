@@ -46,6 +46,22 @@ def test_the_vit_learns_the_digits(tmp_path):
     assert last["metrics/accuracy"] > 0.6
 
 
+def test_the_nnx_model_learns_the_digits_and_comes_back_from_its_workdir(tmp_path):
+    _, last = train("nnx_digits.py", tmp_path, num_train_steps=200)
+    assert last["metrics/accuracy"] > 0.93
+    digits = kd.data.loaders.Digits(split="test")()
+    logits = kd.export.load(tmp_path).module()(digits["image"].reshape(-1, 64) / np.float32(16))
+    assert np.mean(logits.argmax(-1) == digits["label"].ravel()) == pytest.approx(
+        last["metrics/accuracy"]
+    )
+
+
+def test_the_physics_informed_network_finds_the_solution_once_lbfgs_takes_over(tmp_path):
+    train("pinn.py", tmp_path)
+    errors = {row["step"]: row["losses/error"] ** 0.5 for row in toys.rows(tmp_path, "eval")}
+    assert errors[3000] < 5e-3 < errors[1000]
+
+
 def test_the_language_model_learns_a_text_and_continues_it(tmp_path, samples):
     (text := tmp_path / "text.txt").write_text("the quick brown fox. " * 130)
     sizes = {"aux__length": 16, "model__hidden_size": 32, "model__num_layers": 1}

@@ -144,3 +144,11 @@ def test_anything_else_is_shown_the_four_forms(model):
 def test_bad_input_is_named_before_training(make, message):
     with pytest.raises(UserError, match=message):
         trainer_of(make()).check()
+
+
+def test_a_method_that_functions_lack_is_refused_with_a_way_around():
+    evaluator = kd.evals.Evaluator(
+        run=kd.evals.Once(0), ds=toys.pipeline(num_epochs=1), model_method="encode"
+    )
+    with pytest.raises(UserError, match=r"no 'encode'.*subclass of Functional"):
+        trainer_of(functions(lambda params, x: x), evals={"codes": evaluator}).check()
