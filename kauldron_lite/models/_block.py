@@ -1,10 +1,12 @@
 """One block of a decoder, with the options of every family. Layers have the Hub's names."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import linen as nn
 
 from kauldron_lite.models._architecture import Architecture
@@ -25,6 +27,7 @@ class Places(NamedTuple):
 
     start: Any  # How many tokens of each row are in the cache already.
     positions: jax.Array  # [1 or batch, length], from the start of the token's segment
+    turns: jax.Array  # For each rotary embedding, the cosines and sines at those positions
 
 
 class Block(nn.Module):
@@ -38,8 +41,9 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: jax.Array, places: Places, window: jax.Array, frequencies: jax.Array
+        self, x: jax.Array, places: Places, window: jax.Array, rope: jax.Array
     ) -> tuple[jax.Array, None]:
+        """`window` and `rope`, an index into `places.turns`, are all that differs by layer."""
         arch, x = self.arch, split_by_row(x)
 
         def norm(name: str, x: jax.Array) -> jax.Array:
@@ -53,7 +57,7 @@ class Block(nn.Module):
             name=arch.name("self_attn"),
         )
         mlp = _Mlp(arch, name="mlp")
-        y = attention(norm("input_layernorm", x), places, window, frequencies)
+        y = attention(norm("input_layernorm", x), places, window, rope)
         if arch.is_gemma:
             x += norm("post_attention_layernorm", y)
             x += norm("post_feedforward_layernorm", mlp(norm("pre_feedforward_layernorm", x)))
@@ -71,7 +75,7 @@ class _Attention(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: jax.Array, places: Places, window: jax.Array, frequencies: jax.Array
+        self, x: jax.Array, places: Places, window: jax.Array, rope: jax.Array
     ) -> jax.Array:
         arch, (batch, length, width) = self.arch, x.shape
         project = functools.partial(_dense, arch, x, has_bias=arch.qkv_bias)
@@ -85,8 +89,7 @@ class _Attention(nn.Module):
         if arch.qk_norm:
             q, k = make_norm(arch, x.dtype, "q_norm")(q), make_norm(arch, x.dtype, "k_norm")(k)
         if not arch.is_gpt2:
-            angles = places.positions[:, :, None, None] * frequencies
-            q, k = _rotate(q, angles), _rotate(k, angles)
+            q, k = _rotate(q, *places.turns[rope]), _rotate(k, *places.turns[rope])
         if self.cache_size:
             k = remember(self, "keys", k, places.start, self.cache_size)
             v = remember(self, "values", v, places.start, self.cache_size)
@@ -108,11 +111,13 @@ class _Attention(nn.Module):
             if length % 2 == 0:  # With a mask, cuDNN has no backward pass for an odd length.
                 mask = jnp.broadcast_to(mask, (batch, length, length))
                 return jax.nn.dot_product_attention(q, k, v, mask=mask[:, None], **options)
-        q = q.reshape(batch, length, arch.num_kv_heads, -1, size)
-        scores = jnp.einsum("btkgd,bskd->bkgts", q, k, preferred_element_type=jnp.float32)
+        # With the heads before the tokens, it is the inputs that are transposed and not the scores.
+        q = jnp.moveaxis(q.reshape(batch, length, arch.num_kv_heads, -1, size), 1, 3)
+        k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
+        scores = jnp.einsum("bkgtd,bksd->bkgts", q, k, preferred_element_type=jnp.float32)
         weights = nn.softmax(jnp.where(mask[:, None, None], scores * arch.query_scale, -jnp.inf))
         weights = drop(self, weights.astype(v.dtype), arch.attention_dropout)
-        return jnp.einsum("bkgts,bskd->btkgd", weights, v)
+        return jnp.moveaxis(jnp.einsum("bkgts,bksd->bkgtd", weights, v), 3, 1)
 
 
 class _Mlp(nn.Module):
@@ -191,7 +196,13 @@ def _dense(
     return layer(x)
 
 
-def _rotate(x: jax.Array, angles: jax.Array) -> jax.Array:
+def turns_at(positions: jax.Array, frequencies: Sequence[Sequence[float]]) -> jax.Array:
+    """`Places.turns`. Inside a block, XLA would compute them again for every head."""
+    angles = positions[:, :, None, None] * np.array(frequencies, "f")[:, None, None, None]
+    return jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=1)
+
+
+def _rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
     """The rotary embedding. A feature is paired with the one half a head further on."""
-    (a, b), cos, sin = jnp.split(x, 2, axis=-1), jnp.cos(angles), jnp.sin(angles)
+    a, b = jnp.split(x, 2, axis=-1)
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)

@@ -13,7 +13,15 @@ from kauldron_lite import kontext
 from kauldron_lite._errors import UserError, located
 from kauldron_lite.models import _decoder_layout
 from kauldron_lite.models._architecture import Architecture
-from kauldron_lite.models._block import Block, Places, drop, make_norm, matrix_init, split_by_row
+from kauldron_lite.models._block import (
+    Block,
+    Places,
+    drop,
+    make_norm,
+    matrix_init,
+    split_by_row,
+    turns_at,
+)
 from kauldron_lite.models._kernels import compute_dtype, keep_gradients_apart, slots_from
 from kauldron_lite.models._origin import Origin
 from kauldron_lite.models._tensors import Tensors
@@ -93,7 +101,9 @@ class Decoder(Preloaded):
             name=arch.name("layers"),
         )
         windows = np.array([window or _NO_WINDOW for window in arch.windows], np.int32)
-        x, _ = layers(x, Places(start, positions), windows, np.array(arch.frequencies, "f"))
+        kinds = sorted(set(arch.frequencies))
+        ropes = np.array([kinds.index(kind) for kind in arch.frequencies], np.int32)
+        x, _ = layers(x, Places(start, positions, turns_at(positions, kinds)), windows, ropes)
 
         hidden = make_norm(arch, dtype, arch.name("norm"))(split_by_row(x))
         head = embed if arch.tied_head else self._table(arch.vocab_size, "lm_head")
