@@ -71,6 +71,10 @@ _HARMLESS = re.compile(
 # Older spellings, which `transformers` folds into `rope_parameters` and `layer_types`.
 _ROPE_SPELLINGS = ("rope_theta", "rope_scaling", "partial_rotary_factor")
 _GEMMA_SPELLINGS = ("rope_local_base_freq", "sliding_window_pattern")
+_OVERRULED_BY = {
+    **dict.fromkeys((*_ROPE_SPELLINGS, "rope_local_base_freq"), "rope_parameters"),
+    **dict.fromkeys(("sliding_window_pattern", "max_window_layers"), "layer_types"),
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -142,10 +146,30 @@ def read_architecture(given: Mapping[str, Any], param_dtype: str) -> Architectur
     )
 
 
-def _with_defaults(given: Mapping[str, Any]) -> Any:
-    """The config object of `transformers`, which is never a class from the model's own files."""
+def with_changes(given: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A config with a user's changes, each of which must have an effect."""
+    config = {**given, **changes}
+    known = _known_keys(config) | set(given)
+    for key in changes:
+        if key not in known:
+            raise UserError(f"There is no {key!r} to change. {suggest(key, known)}")
+        if changes[key] is not None and config.get(newer := _OVERRULED_BY.get(key, "")):
+            raise UserError(f"Its {newer} would overrule {key}. Change that instead.")
+    return config
+
+
+def _known_keys(given: Mapping[str, Any]) -> set[str]:
     if not isinstance(family := given.get("model_type"), str) or family not in FAMILIES:
         raise UserError(f"model_type={family!r} is not supported. {suggest(family, FAMILIES)}")
+    config_class = import_transformers().CONFIG_MAPPING[family]
+    known = {field.name for field in dataclasses.fields(config_class)}
+    known |= set(config_class.attribute_map if family == "gpt2" else _ROPE_SPELLINGS)
+    return known | set(_GEMMA_SPELLINGS if family == "gemma3_text" else ())
+
+
+def _with_defaults(given: Mapping[str, Any]) -> Any:
+    """The config object of `transformers`, which is never a class from the model's own files."""
+    known, family = _known_keys(given), given["model_type"]
     for name in given.get("architectures") or ():
         if not re.fullmatch(rf"{FAMILIES[family]}(ForCausalLM|(LMHead|Text)?Model)", name):
             raise UserError(f"The architecture {name} is not supported: it is no language model.")
@@ -155,10 +179,6 @@ def _with_defaults(given: Mapping[str, Any]) -> Any:
                 f"The checkpoint is quantised ({key}={brief(given[key])}). Use the model that "
                 "it was made from."
             )
-    config_class = import_transformers().CONFIG_MAPPING[family]
-    known = {field.name for field in dataclasses.fields(config_class)}
-    known |= set(config_class.attribute_map if family == "gpt2" else _ROPE_SPELLINGS)
-    known |= set(_GEMMA_SPELLINGS if family == "gemma3_text" else ())
     for key, value in given.items():
         if key in _FIXED and key in known:
             is_ignored = bool(value) != bool(_FIXED[key])
@@ -173,7 +193,7 @@ def _with_defaults(given: Mapping[str, Any]) -> Any:
     used = {key: x for key, x in given.items() if key in known and not _HARMLESS.fullmatch(key)}
     no_tokens = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
     try:
-        return config_class(**copy.deepcopy(used), **no_tokens)
+        return import_transformers().CONFIG_MAPPING[family](**copy.deepcopy(used), **no_tokens)
     except Exception as error:  # Its checks raise classes of their own.
         raise UserError(" ".join(str(error).split())) from None
 

@@ -6,8 +6,9 @@ import pathlib
 from collections.abc import Mapping
 from typing import Any, Self
 
-from kauldron_lite._errors import UserError
+from kauldron_lite._errors import UserError, located
 from kauldron_lite._hub import Source, fetch, lasting_name, read_json
+from kauldron_lite.models._architecture import with_changes
 from kauldron_lite.models._tensors import INDEX
 
 _GENERATION = "generation_config.json"
@@ -42,9 +43,11 @@ class Origin:
             is_peft = (folder / "adapter_config.json").exists()
             hint = " It holds adapters: load them with kd.nn.Lora.from_peft." * is_peft
             raise UserError(f"{source} has no config.json.{hint}")
-        config = read_json(folder / "config.json") | dict(changes)
+        with located(f"The config of {source}"):
+            config = with_changes(read_json(folder / "config.json"), changes)
         generation = read_json(folder / _GENERATION) if (folder / _GENERATION).exists() else {}
-        stops = ({**config, **generation, **changes}).get("eos_token_id")
+        stops = None if "eos_token_id" in changes else generation.get("eos_token_id")
+        stops = config.get("eos_token_id") if stops is None else stops
         stops = [stops] if isinstance(stops, int) else stops or []
         return cls(lasting_name(source), revision, tuple(stops), json.dumps(config))
 

@@ -49,9 +49,21 @@ UP, EMBEDDING = "model.layers.1.mlp.up_proj.weight", "model.embed_tokens.weight"
         ("gpt2", {"scale_attn_weights": False}, "scale_attn_weights=False is not supported"),
     ],
 )
-def test_a_config_that_cannot_be_followed_is_refused_by_name(family, config, message):
-    with pytest.raises(UserError, match=f"The config of .*{family}: .*{message}"):
-        tiny(family, config=config)
+def test_a_config_that_cannot_be_followed_is_refused_by_name(family, config, message, tmp_path):
+    given = json.loads((TINY / family / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(given | config))
+    with pytest.raises(UserError, match=f"The config of {tmp_path}: .*{message}"):
+        kd.nn.from_pretrained(tmp_path)
+
+
+def test_a_change_to_the_config_must_have_an_effect(tmp_path):
+    given = {"model_type": "llama", "own": 1, "rope_parameters": {"rope_theta": 5.0}}
+    (tmp_path / "config.json").write_text(json.dumps(given))
+    assert kd.nn.from_pretrained(tmp_path, config={"own": None}).arch.num_layers == 32
+    with pytest.raises(UserError, match="rope_parameters would overrule rope_theta"):
+        kd.nn.from_pretrained(tmp_path, config={"own": None, "rope_theta": 7.0})
+    with pytest.raises(UserError, match=r"no 'attn_drop' to change\. Did you mean 'attn_pdrop'"):
+        tiny("gpt2", config={"attn_drop": 0.0})
 
 
 @pytest.mark.parametrize("family", FAMILIES)
