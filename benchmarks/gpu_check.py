@@ -37,6 +37,7 @@ TESTS = {
         "tests/evals/test_fused.py::test_each_batch_has_its_own_data_and_random_numbers[1]",
         "tests/losses/test_cross_entropy.py::test_every_derivative_is_that_of_the_plain_loss",
         "tests/models/test_gpt2.py::test_cudnn_agrees_with_the_plain_attention",
+        "tests/models/test_decoder.py::test_cudnn_keeps_segments_apart",
         "tests/models/test_gpt2.py::test_remat_recomputes_the_same_gradient",
         "tests/models/test_gpt2.py::"
         "test_greedy_sampling_with_the_cache_follows_the_whole_forward_pass",

@@ -80,7 +80,7 @@ def require_smollm2():
     """Skips the test unless SmolLM2 is in the cache or can be downloaded."""
     hub = pytest.importorskip("huggingface_hub")
     try:
-        for name in "config.json", "model.safetensors":
+        for name in "config.json", "tokenizer.json", "model.safetensors":
             hub.hf_hub_download(SMOLLM2, name)
     except Exception as error:
         pytest.skip(f"{SMOLLM2} cannot be fetched from the Hugging Face Hub: {error}")

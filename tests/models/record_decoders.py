@@ -10,6 +10,7 @@ import numpy as np
 HERE, SMOLLM2 = pathlib.Path(__file__).parent, "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY = HERE / "tiny_decoders"
 QUESTIONS = ["What is the capital of France?", "Name three colours, and say which one you like."]
+ANSWERS = ["It is Paris.", "Red, green and blue. I like blue."]
 
 SIZES = {
     "vocab_size": 32,
@@ -99,9 +100,24 @@ def lora_steps(name, model, tokens):
     return {f"{name}_lora_losses": losses, f"{name}_lora_logits": model(tokens).logits}
 
 
+def chat_loss(tokenizer, model):
+    """The mean over each answer's tokens and the marker that ends it, one chat at a time."""
+    records, total, count = [], 0.0, 0
+    for question, answer in zip(QUESTIONS, ANSWERS, strict=True):
+        chat = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+        prompt = tokenizer.apply_chat_template(chat[:1], add_generation_prompt=True)["input_ids"]
+        tokens = torch.tensor([tokenizer.apply_chat_template(chat)["input_ids"]])
+        labels = tokens.clone()
+        labels[0, : len(prompt)] = labels[0, -1] = -100  # The last is a line break.
+        size = int((labels >= 0).sum())
+        total, count = total + size * model(tokens, labels=labels).loss.item(), count + size
+        records.append({"messages": chat})
+    return {"smollm2_chats": json.dumps(records), "smollm2_chat_loss": total / count}
+
+
 def smollm2():
     tokenizer, model = transformers.AutoTokenizer.from_pretrained(SMOLLM2), load(SMOLLM2)
-    values = {}
+    values = chat_loss(tokenizer, model)
     for index, question in enumerate(QUESTIONS):
         chat = [{"role": "user", "content": question}]
         inputs = tokenizer.apply_chat_template(

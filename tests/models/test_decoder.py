@@ -1,3 +1,4 @@
+import functools
 import types
 
 import flax.linen as nn
@@ -26,10 +27,28 @@ def test_the_logits_are_those_of_transformers(family):
     )
 
 
-def test_smollm2_gives_the_logits_and_the_greedy_text_of_transformers():
+@pytest.fixture(scope="module")
+def smollm2():
     decoders.require_smollm2()
     model = kd.nn.from_pretrained(decoders.SMOLLM2)
-    variables = jax.device_put(decoders.load(model))
+    return model, jax.device_put(decoders.load(model))
+
+
+@pytest.mark.parametrize(("pack", "length", "rows"), [(False, 64, 2), (True, 128, 1)])
+def test_smollm2s_loss_on_a_chat_file_is_that_of_transformers(
+    smollm2, pack, length, rows, tmp_path
+):
+    (path := tmp_path / "chats.json").write_text(str(RECORDED["smollm2_chats"]))
+    chats = kd.data.loaders.Chat(path, tokenizer=decoders.SMOLLM2, length=length, pack=pack)
+    batch = chats()
+    assert len(batch["inputs"]) == rows
+    found = logits(*smollm2, batch["inputs"], batch["segment_ids"])
+    loss = toys.xent(found[batch["mask"]], batch["targets"][batch["mask"]])
+    decoders.assert_matches(loss, "smollm2_chat_loss")
+
+
+def test_smollm2_gives_the_logits_and_the_greedy_text_of_transformers(smollm2):
+    model, variables = smollm2
     found = np.asarray(logits(model, variables, RECORDED["smollm2_greedy_1"][None]))[0]
     expected = RECORDED["smollm2_every_197th_logit"]
     np.testing.assert_allclose(found[:, ::197], expected, rtol=0, atol=1e-3)
@@ -56,10 +75,11 @@ def test_a_packed_text_gives_what_it_gives_alone(family):
 
 
 def test_the_batchs_segments_are_used_unless_the_key_says_otherwise():
+    apply = jax.jit(tiny("llama").apply)
+
     def inputs(batch, **key):
         context = types.SimpleNamespace(batch=batch)
-        model = tiny("llama", **key)
-        return jax.jit(model.apply)(weights("llama"), **kd.nn.model_inputs(model, context)[1])
+        return apply(weights("llama"), **kd.nn.model_inputs(tiny("llama", **key), context)[1])
 
     batch = {"inputs": TOKENS, "segment_ids": SEGMENTS}
     apart = inputs(batch, segment_ids="batch.segment_ids")["logits"]
@@ -115,20 +135,21 @@ def test_the_program_does_not_grow_with_depth():
     assert size(4) == size(40)
 
 
-def test_remat_gives_the_same_gradient_in_less_memory():
-    plain, remat = (
-        jax.jit(gradient(tiny("llama", remat=x))).lower(weights("llama")).compile()
-        for x in (False, True)
-    )
-    toys.assert_close(remat(weights("llama")), plain(weights("llama")))
-    assert remat.memory_analysis().temp_size_in_bytes < plain.memory_analysis().temp_size_in_bytes
+def test_remat_keeps_less_for_the_backward_pass():
+    def kept(remat):
+        model = tiny("llama", remat=remat, config={"num_hidden_layers": 8})
+        run = functools.partial(model.apply, tokens=np.tile(TOKENS, (16, 1)))
+        residuals = jax.eval_shape(lambda x: jax.vjp(run, x)[1], decoders.specs(model))
+        return sum(x.size for x in jax.tree.leaves(residuals))
+
+    assert kept(True) < kept(False) / 3
 
 
-def test_fsdp_with_tensor_parallelism_loads_and_trains_as_one_device_does():
+def test_fsdp_with_tensor_parallelism_and_remat_trains_as_one_device_does():
     tokens = np.concatenate([TOKENS, TOKENS[:, ::-1]])
     fsdp = kd.sharding.FSDPSharding(min_size_to_shard_mb=0.001)
     sharding = kd.sharding.ShardingStrategy(devices=4, mesh={"data": 2, "model": 2}, params=fsdp)
-    trainer = decoders.trainer(tiny("llama3"), tokens, sharding=sharding)
+    trainer = decoders.trainer(tiny("llama3", remat=True), tokens, sharding=sharding)
     state = trainer.init_state()
     toys.assert_same_bits(jax.device_get(state.params), weights("llama3")["params"])
     attention = state.params["layers"]["self_attn"]
@@ -201,8 +222,11 @@ def test_a_token_outside_the_vocabulary_is_an_error(token):
 
 def test_a_run_stops_at_a_token_past_the_vocabulary():
     tokens = np.where(np.arange(20) == 0, 32, TOKENS)
+    losses = {
+        "states": kd.losses.Value(values="interms.embed_tokens.__call__[0]")
+    }  # Quick to compile
     with pytest.raises(UserError, match="tokens_are_in_the_vocabulary"):
-        decoders.trainer(tiny("llama"), tokens).train()
+        decoders.trainer(tiny("llama"), tokens, train_losses=losses).train()
 
 
 @pytest.mark.parametrize(
