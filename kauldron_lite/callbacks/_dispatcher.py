@@ -110,11 +110,11 @@ class Dispatcher:
         for guard in guards:
             guard._on_non_finite(step, problem)
 
-    def state_dicts(self) -> dict[str, Json]:
-        """The callbacks' progress."""
+    def state_dicts(self, among: Collection[str] | None = None) -> dict[str, Json]:
+        """The progress of the callbacks that are named, or of all."""
         states = {}
         for name, callback in self._callbacks.items():
-            if overrides(callback, "state_dict"):
+            if overrides(callback, "state_dict") and (among is None or name in among):
                 with located(f"callbacks.{name}.state_dict"):
                     states[name] = _tagged_json.encode(callback.state_dict())
         return states

@@ -3,6 +3,8 @@
 from kauldron_lite._errors import explain_missing_names
 from kauldron_lite.checkpoints._base import BaseCheckpointer, NoopCheckpointer
 from kauldron_lite.checkpoints._base import is_overdue as is_overdue
+from kauldron_lite.checkpoints._base import keep as keep
+from kauldron_lite.checkpoints._base import metrics_at as metrics_at
 from kauldron_lite.checkpoints._base import note_start as note_start
 from kauldron_lite.checkpoints._base import require_ranking_metric as require_ranking_metric
 from kauldron_lite.checkpoints._base import resume as resume

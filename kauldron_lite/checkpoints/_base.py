@@ -110,6 +110,12 @@ class BaseCheckpointer(Inheriting):
     def _rebuild_frozen(self, state: Any) -> None:
         pass
 
+    def _keep(self, *, way_back_to: int | None, everything: bool) -> None:
+        pass
+
+    def _metrics_at(self, step: int) -> dict[str, float]:
+        return {}
+
     def reload(self) -> None:
         """Does nothing: no listing is cached."""
 
@@ -137,6 +143,16 @@ def is_overdue(checkpointer: BaseCheckpointer, seconds: float) -> bool:
 def note_start(checkpointer: BaseCheckpointer, state: Any, *, is_new: bool) -> None:
     """Shows the state that a launch starts from, so that frozen weights can be told later."""
     checkpointer._note_start(state, is_new)
+
+
+def keep(checkpointer: BaseCheckpointer, *, way_back_to: int | None, everything: bool) -> None:
+    """Spares from rotation the last checkpoint up to step `way_back_to`, or `everything`."""
+    checkpointer._keep(way_back_to=way_back_to, everything=everything)
+
+
+def metrics_at(checkpointer: BaseCheckpointer, step: int) -> dict[str, float]:
+    """The metrics that were saved with a step, if it can be read."""
+    return checkpointer._metrics_at(step)
 
 
 def resume(

@@ -45,6 +45,8 @@ class _Saves:
     durable: list[int] = dataclasses.field(default_factory=list)
     warned_of_metric: bool = False
     initial: _frozen.Fingerprints = dataclasses.field(default_factory=dict)  # Unchanged so far
+    way_back_to: int | None = None
+    keeps_everything: bool = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -154,7 +156,7 @@ class Checkpointer(BaseCheckpointer):
             step,
             leaves,
             force=force,
-            then=functools.partial(self._delete_old, just_saved=step),
+            then=functools.partial(self._delete_old, step, dataclasses.replace(saves)),
             metrics=metrics,
             progress=progress,
             frozen=_frozen.share(store, saves.initial, leaves),
@@ -219,6 +221,15 @@ class Checkpointer(BaseCheckpointer):
         wanted = _hosts.on_primary(lambda: [manifest.frozen for manifest in self._manifests()])
         _frozen.rebuild(self._store, wanted, _leaves.by_name(state))
 
+    def _keep(self, *, way_back_to: int | None, everything: bool) -> None:
+        self._saves.way_back_to, self._saves.keeps_everything = way_back_to, everything
+
+    def _metrics_at(self, step: int) -> dict[str, float]:
+        self.wait_until_finished()
+        with contextlib.suppress(CheckpointError):
+            return _reading.Checkpoint(self._store, step).manifest.metrics
+        return {}
+
     @functools.cached_property
     def _saves(self) -> _Saves:
         return _Saves()
@@ -261,14 +272,16 @@ class Checkpointer(BaseCheckpointer):
                 manifests.append(_reading.Checkpoint(store, step).manifest)
         return manifests
 
-    def _delete_old(self, just_saved: int) -> None:
-        if self.max_to_keep is None:
+    def _delete_old(self, just_saved: int, saves: _Saves) -> None:
+        if self.max_to_keep is None or saves.keeps_everything:
             return
         manifests = self._manifests()
         keep = {
             manifest.step for manifest in sorted(manifests, key=self._rank)[-self.max_to_keep :]
         }
         keep |= {just_saved, *self.all_steps[-1:]}
+        if saves.way_back_to is not None:
+            keep |= {*[x.step for x in manifests if x.step <= saves.way_back_to][-1:]}
         last_kept = -math.inf
         for manifest in manifests:
             interval, period = self.keep_time_interval, self.keep_period

@@ -80,7 +80,9 @@ class _Launch:
         self.run, self.reason, self._workdir = run, "error", workdir
         self._resumed_at = None if snapshot.is_new else snapshot.progress.step
         self._is_format_1 = snapshot.is_format_1
-        if snapshot.is_new and (earlier := (workdir.status() or {}).get("step")):
+        earlier = (workdir.status() or {}).get("step")
+        self._is_first = earlier is None and not snapshot.is_saved
+        if snapshot.is_new and earlier:
             message = "%s had reached step %d but has no checkpoint: starting again."
             _log.warning(message, workdir.path, earlier)
         # With nothing to train, an old config that differs stays the true one.
@@ -126,6 +128,8 @@ class _Launch:
 
     def _on_work(self) -> None:
         self._workdir.remove("train_complete.txt")
+        if not self._is_first:
+            self._workdir.record_start(-1 if self._resumed_at is None else self._resumed_at)
         if self._resumed_at is not None:
             self._record_config()
         if (step := self.run.progress.step) == self.run.saver.step:

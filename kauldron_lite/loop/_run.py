@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import jax
 
 from kauldron_lite._errors import UserError, located
-from kauldron_lite._types import Batch
+from kauldron_lite._types import Batch, Json
 from kauldron_lite.callbacks import Request
 from kauldron_lite.data import Stream
 from kauldron_lite.evals import observing, scalars_of
@@ -28,7 +28,7 @@ from kauldron_lite.loop._schedule import Attempt, Plan, Schedule
 from kauldron_lite.loop._snapshot import EpochLoss, Snapshot
 from kauldron_lite.loop._source import Block, DataSource
 from kauldron_lite.state import AuxiliariesState
-from kauldron_lite.step import Diagnosis, recompute_context
+from kauldron_lite.step import Diagnosis, NonFiniteError, recompute_context
 
 
 class _Observed(NamedTuple):
@@ -58,6 +58,7 @@ class Run:
         self.schedule = Schedule.of(job, events.callbacks.triggers, has_epochs=has_epochs)
         self.failure: BaseException | None = None
         self._diagnosis = Diagnosis(job.trainstep)
+        self._before_step: dict[str, Json] = {}  # Of the callbacks that were told of it.
 
     def restore(self, snapshot: Snapshot) -> None:
         """Goes on from `snapshot`. One that does not fit is refused before any file changes."""
@@ -169,7 +170,11 @@ class Run:
             what = "gradient" if math.isfinite(chunk.loss) else f"loss ({chunk.loss})"
             cause = self._diagnosis(self.executor.state, chunk.block.batch(chunk.stop))
             problem = f"The {what} is not finite at step {step}. {cause}"
-            self.events.callbacks.on_non_finite(step, problem)
+            try:
+                self.events.callbacks.on_non_finite(step, problem)
+            except NonFiniteError:
+                self._save_finite_work()
+                raise
         return self.schedule.retry(chunk.stop, Attempt(chunk.loss, chunk.grad_norm, plan.callbacks))
 
     def _needs_host_before(self, plan: Plan) -> bool:
@@ -236,6 +241,9 @@ class Run:
     def _begin_step(self, plan: Plan) -> _Observed | None:
         """Lets callbacks and summaries look into the next update, from the state before it."""
         earlier = plan.retry.callbacks if plan.retry else frozenset()
+        if not plan.retry:
+            told = plan.callbacks.intersection(self.events.callbacks.listeners["on_step_begin"])
+            self._before_step = self.events.callbacks.state_dicts(told)
         if not ((callbacks := plan.callbacks | earlier) or plan.summaries):
             return None
         start, block = self.executor.step, self._block_from(self.executor.step)
@@ -316,11 +324,20 @@ class Run:
         metrics |= {k: v for k, v in self.reporter.metrics.items() if not k.startswith("train/")}
         self.events.fire("on_epoch_end", loss=mean, metrics=metrics)
 
-    def _save(self) -> None:
+    def _save_finite_work(self) -> None:
+        """Saves the step before an update that ends the run. It may be sick, so none is deleted."""
+        if self.progress.step not in (0, self.saver.step):
+            with contextlib.suppress(NonFiniteError):
+                self._save(is_before_error=True)
+                self.events.finish_saving()
+
+    def _save(self, *, is_before_error: bool = False) -> None:
         """Starts a checkpoint of this step. Only a request saves a step again."""
         self.events.announce_save(wait=True)
         if self.events.take(Request.SAVE) or self.saver.step != self.progress.step:
             with self.clock.on("saving"):
                 self.reporter.flush(self.progress.step)
                 self.progress.callbacks = self.events.callbacks.state_dicts()
-                self.saver.save(self.executor.state, self.progress, self.reporter.metrics)
+                self.progress.callbacks |= self._before_step if is_before_error else {}
+                state, metrics = self.executor.state, self.reporter.metrics
+                self.saver.save(state, self.progress, metrics, rotates=not is_before_error)

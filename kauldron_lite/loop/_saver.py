@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from etils import epath
 
-from kauldron_lite.checkpoints import BaseCheckpointer, is_overdue, note_start
+from kauldron_lite.checkpoints import BaseCheckpointer, is_overdue, keep, metrics_at, note_start
 from kauldron_lite.loop._clock import Clock
 from kauldron_lite.loop._snapshot import Progress, Snapshot
 from kauldron_lite.state import TrainState
@@ -44,8 +44,21 @@ class Saver:
         """Whether the checkpointer's clock asks for a save."""
         return is_overdue(self._checkpointer, self._clock.elapsed - self._saved_at)
 
-    def save(self, state: TrainState, progress: Progress, metrics: Mapping[str, float]) -> None:
-        """Starts a checkpoint, unless the state is not finite. On return it may be donated."""
+    def save(
+        self,
+        state: TrainState,
+        progress: Progress,
+        metrics: Mapping[str, float],
+        *,
+        way_back_to: int | None = None,
+        rotates: bool = True,
+    ) -> None:
+        """Starts a checkpoint, unless the state is not finite. On return it may be donated.
+
+        Args:
+            way_back_to: The last checkpoint up to this step is kept.
+            rotates: Whether older checkpoints may be deleted at all.
+        """
         step, checkpointer = progress.step, self._checkpointer
         if bad := [key for key in non_finite_keys(state) if key not in self._never_finite]:
             raise NonFiniteError(
@@ -55,6 +68,9 @@ class Saver:
             )
         is_repeat = step == self.step
         progress.saved_steps += () if is_repeat else (step,)
+        if is_repeat:  # They may have been computed in an earlier launch.
+            metrics = {**metrics_at(checkpointer, step), **metrics}
+        keep(checkpointer, way_back_to=way_back_to, everything=not rotates)
         if checkpointer.save(
             state, step=step, force=is_repeat, metrics=metrics, progress=progress.to_json()
         ):

@@ -26,6 +26,7 @@ from kauldron_lite.sharding import is_primary
 _log = logging.getLogger(__name__)
 _HEARTBEAT_SECONDS = 10
 _CLASSES = "batch_classes.json"
+_STARTS = "starts.json"
 
 DESCRIPTION_MARK = "is_description"  # In the `config.json` of a trainer that was built in Python.
 # Where a description now has a plain value, format 1 had this text.
@@ -152,6 +153,17 @@ class Workdir:
             case dict(classes) if all(isinstance(x, list) for x in classes.values()):
                 return classes
         raise UserError(f"{self.path}/{_CLASSES} must hold a list for each field.")
+
+    def starts(self) -> list[int]:
+        """Each step that training went back to, in order: what lay past it is void."""
+        with contextlib.suppress(UserError):
+            if isinstance(steps := self.read_json(_STARTS), list):
+                return [step for step in steps if isinstance(step, int)]
+        return []
+
+    def record_start(self, step: int) -> None:
+        """Tells watching jobs that training goes on from `step`. Later checkpoints must be gone."""
+        self.write(_STARTS, json.dumps([*self.starts(), step]))
 
     @property
     def is_complete(self) -> bool:

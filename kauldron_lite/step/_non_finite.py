@@ -9,6 +9,7 @@ import numpy as np
 
 from kauldron_lite import kontext
 from kauldron_lite._errors import UserError
+from kauldron_lite.sharding import exchange_bytes
 from kauldron_lite.state import TrainState
 from kauldron_lite.step._precision import is_float
 from kauldron_lite.step._probe import Probe
@@ -57,10 +58,10 @@ class Diagnosis:
         self._outputs, self._gradients = probe(is_forward=True), probe(is_forward=False)
 
     def __call__(self, state: TrainState, batch: Any) -> str:
-        """A sentence or two on the update from `state`."""
+        """A sentence or two on the update from `state`. Every process gets the first one's."""
         inputs = non_finite_keys({"batch": batch, "params": state.params})
         found = f" `{inputs[0]}` was already not finite." if inputs else ""
-        return self._first_layer(state, batch) + found
+        return exchange_bytes((self._first_layer(state, batch) + found).encode())[0].decode()
 
     def _first_layer(self, state: TrainState, batch: Any) -> str:
         # Every host runs every program, although only the first receives the layers' tensors.

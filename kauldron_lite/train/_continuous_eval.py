@@ -19,7 +19,7 @@ from kauldron_lite.evals import (
     scalars_of,
 )
 from kauldron_lite.loop import Progress, Workdir, report_evaluation, runs_here
-from kauldron_lite.sharding import all_reduce_max, is_primary
+from kauldron_lite.sharding import all_reduce_max, exchange_bytes, is_primary
 from kauldron_lite.state import TrainState
 from kauldron_lite.train._classes import check_evaluated_classes
 from kauldron_lite.train._experiment import Experiment
@@ -50,18 +50,21 @@ class _Task:
     """An evaluator and the last step that it has done, which its folder keeps for a restart."""
 
     def __init__(self, evaluator: EvaluatorBase, workdir: Any) -> None:
-        self.evaluator, self.done = evaluator, _NO_STEP
+        self.evaluator, self.done, self._starts_seen = evaluator, _NO_STEP, 0
         self._folder = Workdir(workdir and workdir / evaluator.name)
         self._only_last = isinstance(evaluator.run, StandaloneLastCheckpoint)
 
     @contextlib.contextmanager
-    def started(self) -> Iterator[None]:
+    def started(self, starts: Sequence[int]) -> Iterator[None]:
         """Holds the folder, and drops whatever a killed job wrote past its last whole step."""
         writer = self.evaluator.writer
         self._folder.lock()
         try:
-            record = self._folder.read_json("evaluated.json") or {"step": writer.last_step()}
+            is_known = bool(record := self._folder.read_json("evaluated.json"))
+            record = record or {"step": writer.last_step()}
+            self._starts_seen = record.get("starts", 0) if is_known else len(starts)
             self._note_done(_NO_STEP if record["step"] is None else record["step"])
+            self.follow(starts)
             if self.done != _NO_STEP:
                 _log.info("%s is already done up to step %d.", self.evaluator.name, self.done)
             writer.rewind(self.done)
@@ -69,6 +72,15 @@ class _Task:
                 yield
         finally:
             self._folder.unlock()
+
+    def follow(self, starts: Sequence[int]) -> None:
+        """Drops its results past any step that training has gone back to since the last look."""
+        step = min([self.done, *starts[self._starts_seen :]])
+        self._starts_seen, is_void = len(starts), step < self.done
+        self._note_done(step)
+        if is_void:
+            _log.info("Training went back, so %s drops its later results.", self.evaluator.name)
+            self.evaluator.writer.rewind(step)
 
     def wants(self, step: int, last_step: int) -> bool:
         return step > self.done and (step == last_step or not self._only_last)
@@ -86,7 +98,9 @@ class _Task:
         return result
 
     def _note_done(self, step: int) -> None:
-        self._folder.write("evaluated.json", json.dumps({"step": step}))
+        self._folder.write(
+            "evaluated.json", json.dumps({"step": step, "starts": self._starts_seen})
+        )
         self.done = step
 
 
@@ -109,6 +123,7 @@ class ContinuousEvaluator:
         self._poll_seconds = _REMOTE_POLL_SECONDS if is_remote(source) else _POLL_SECONDS
         self._tasks = {name: _Task(x, trainer.workdir) for name, x in evaluators.items()}
         self._unreadable: set[int] = set()
+        self._starts: list[int] = []
         self._last_sign: Any = None
         self._last_sign_time = 0.0
 
@@ -118,7 +133,7 @@ class ContinuousEvaluator:
         with contextlib.ExitStack() as stack:
             _log.info("Watching %s for %s.", self._run.path, ", ".join(self._tasks))
             for task in self._tasks.values():
-                stack.enter_context(task.started())
+                stack.enter_context(task.started(self._read_starts()))
             while True:
                 step, last_step, has_ended, is_silent = self._look(timeout)
                 if step != _NO_STEP:
@@ -143,6 +158,10 @@ class ContinuousEvaluator:
     def _look(self, timeout: float | None) -> list[int]:
         """The step that is due, the run's last step, and whether it has ended or gone silent."""
         has_ended = self._run.is_complete  # Read first: it is set only after the last save.
+        if (starts := self._read_starts()) != self._starts:
+            self._starts, self._unreadable = starts, set()
+            for task in self._tasks.values():
+                task.follow(starts)
         status, steps = self._run.status(), self._checkpoints.all_steps
         if (status, steps) != self._last_sign or runs_here(status):
             self._last_sign, self._last_sign_time = (status, steps), time.monotonic()
@@ -154,6 +173,9 @@ class ContinuousEvaluator:
         return all_reduce_max(
             view if is_primary() else [_NO_STEP] * len(view)
         )  # The first process decides.
+
+    def _read_starts(self) -> list[int]:
+        return json.loads(exchange_bytes(json.dumps(self._run.starts()).encode())[0])
 
     def _evaluate(self, step: int, last_step: int) -> dict[str, Any]:
         saved_steps: Sequence[int] = ()

@@ -10,6 +10,7 @@ from typing import IO, Any
 
 from etils import epath
 
+from kauldron_lite._errors import UserError
 from kauldron_lite._files import sync
 from kauldron_lite._paths import as_path, is_remote
 from kauldron_lite.writers._base import WriterBase
@@ -33,11 +34,23 @@ class LogFile:
             path.touch()
             sync(path.parent)
             self._file = open(path, "r+b", buffering=0)  # noqa: SIM115
+            self._opened, self._workdir = os.fstat(self._file.fileno()), os.stat(path.parent.parent)
         else:
             self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
             self._write_all(path.read_bytes() if path.exists() else b"")
         self._size = self._file.seek(0, os.SEEK_END)
         self.close = weakref.finalize(self, self._file.close)
+
+    def is_in_place(self) -> bool:
+        """Whether its path still leads to it, as it was left. Raises if the workdir has gone."""
+        if not self._is_local or _is_at(self._path, self._opened, self._size):
+            return True
+        if not _is_at(workdir := self._path.parent.parent, self._workdir):
+            raise UserError(
+                f"The workdir {workdir} was moved or deleted during the run. Launch again with "
+                "the workdir at its new place."
+            )
+        return False
 
     def write(self, record: bytes, *, over: bytes = b"") -> None:
         """Appends `record` or puts it over the last, no longer one. A failure changes nothing."""
@@ -67,6 +80,14 @@ class LogFile:
             data = data[self._file.write(data) :]
 
 
+def _is_at(path: epath.Path, known: os.stat_result, size: int | None = None) -> bool:
+    try:
+        found = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return os.path.samestat(found, known) and size in (None, found.st_size)
+
+
 @dataclasses.dataclass
 class Output:
     """What all writers of one class and folder share, so that copies of a writer cannot clash."""
@@ -75,6 +96,13 @@ class Output:
     file: LogFile | None = None
     last_step: int | None = None
     last_record: bytes = b""
+
+    def is_open(self) -> bool:
+        """Whether `file` can take a record. One that was removed, replaced or cut is closed."""
+        if self.file and not self.file.is_in_place():
+            self.file.close()
+            self.file = None
+        return self.file is not None
 
 
 _outputs: weakref.WeakValueDictionary[Any, Output] = weakref.WeakValueDictionary()
@@ -97,7 +125,7 @@ class FileWriter(WriterBase):
         return _outputs.setdefault((type(self), self._folder), Output(self._folder))
 
     def flush(self) -> None:
-        if self._output and self._output.file:
+        if self._output and self._output.is_open() and self._output.file:
             self._output.file.flush()
 
     def close(self) -> None:

@@ -32,7 +32,7 @@ class JsonlWriter(FileWriter):
             return
         step = operator.index(step)
         row = {"step": step, **as_numbers(scalars)}
-        if not output.file:
+        if not (output.is_open() and output.file):
             _keep_rows(output, until=math.inf)
             output.file = LogFile(output.folder / _FILE)
         if output.last_step is not None and step < output.last_step:

@@ -69,7 +69,7 @@ class TensorBoardWriter(FileWriter):
         if not (output := self._output):
             return
         record = _record(step=operator.index(step), summary={"value": list(values)})
-        if not output.file:
+        if not (output.is_open() and output.file):
             # A new file, since a running TensorBoard does not follow one that was replaced.
             output.file = LogFile(output.folder / f"{_PREFIX}{time.time_ns()}")
             output.file.write(_record(file_version="brain.Event:2"))

@@ -46,7 +46,7 @@ def test_the_first_bad_step_and_layer_are_named(tmp_path, value, message):
     with pytest.raises(kd.train.NonFiniteError, match=message) as error:
         trainer.train()
     assert error.value.step == 37
-    assert trainer.checkpointer.all_steps == [20]
+    assert trainer.checkpointer.all_steps == [20, 36]
 
 
 class Block(nn.Module):
