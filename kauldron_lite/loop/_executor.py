@@ -20,7 +20,14 @@ from kauldron_lite.loop._schedule import Plan
 from kauldron_lite.loop._source import Block
 from kauldron_lite.sharding import all_reduce_max
 from kauldron_lite.state import AuxiliariesState, TrainState, as_number
-from kauldron_lite.step import MAX_CHUNK, ChunkArgs, ChunkProgram, ChunkResult, require_same_specs
+from kauldron_lite.step import (
+    MAX_CHUNK,
+    ChunkArgs,
+    ChunkProgram,
+    ChunkResult,
+    release_compiler_memory,
+    require_same_specs,
+)
 
 _IN_FLIGHT = 2
 _CHUNK_SECONDS = 0.15  # Two chunks pass before an interrupt takes hold.
@@ -166,6 +173,7 @@ class Executor:
             with self._clock.on("compilation") if is_new else contextlib.nullcontext():
                 self.state, result = self._program(self.state, x.batches, args, plan.bounds)
             self._compiled.add(layout)
+            release_compiler_memory()
             chunk.args.append(args)
             chunk.results.append(result)
             self.queued = x.stop
