@@ -29,6 +29,7 @@ class ConfigDict(ml_collections.ConfigDict):
     """Fields in the order they were set, by attribute or by item. A field may change its type.
 
     A field hides a method of the same name, so `cfg.loss.values` is the field.
+    `ConfigDict(json.loads(cfg.to_json()))` gives `cfg` again.
 
     >>> cfg = ConfigDict(steps=100)
     >>> cfg.schedule = {"warmup": cfg.ref.steps // 10}
@@ -41,6 +42,8 @@ class ConfigDict(ml_collections.ConfigDict):
         super().__init__(
             type_safe=False, convert_dict=False, allow_dotted_keys=True, sort_keys=False
         )
+        if _json.has_marks(initial):
+            initial = _json.from_loaded(initial, new_config=_verbatim, new_name=Name)
         given = _nodes.children(initial) if _nodes.is_dict(initial) else dict(initial or {})
         for key, value in (given | fields).items():
             self[key] = value
@@ -57,7 +60,7 @@ class ConfigDict(ml_collections.ConfigDict):
     @staticmethod
     def from_json(text: str) -> "ConfigDict":
         """Reads what `to_json` wrote. Nothing is imported until the config is resolved."""
-        return _json.from_json(text, new_config=ConfigDict, new_name=Name)
+        return _json.from_json(text, new_config=_verbatim, new_name=Name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> "ConfigDict":
         """Calls what this call gives, as in `optax.inject_hyperparams(optax.sgd)(0.1)`."""
@@ -83,7 +86,7 @@ class ConfigDict(ml_collections.ConfigDict):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if _nodes.is_dict(value) and not isinstance(value, ConfigDict):
-            value = ConfigDict(value)
+            value = _verbatim(value)
         key = _nodes.key_in(self, key)
         super().__setitem__(key, None)  # Or the base class would cast to the old value's type.
         super().__setitem__(key, value)
@@ -220,7 +223,15 @@ def ref_copy(cfg: _T) -> _T:
     if not (_nodes.is_dict(cfg) or _nodes.is_sequence(cfg)):
         return ref_copy(evaluate(cfg, {})) if isinstance(cfg, Ref) else cfg
     copied = _nodes.map_children(cfg, follow)
-    return ConfigDict(copied) if _nodes.is_dict(copied) else copied  # type: ignore[return-value]
+    return _verbatim(copied) if _nodes.is_dict(copied) else copied  # type: ignore[return-value]
+
+
+def _verbatim(fields: Any) -> ConfigDict:
+    """A config of these fields, even if they look like the marks of `to_json`."""
+    cfg = ConfigDict()
+    for key, value in _nodes.children(fields).items():
+        cfg[key] = value
+    return cfg
 
 
 def _itself(value: _T) -> _T:

@@ -9,7 +9,7 @@ import os
 import re
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +23,6 @@ from kauldron_lite.konfig._refs import Placeholder, evaluate, evaluate_within, r
 CONFIG_MODULE_PREFIX = "_config_file_"
 """Starts the module name of a loaded config file, which no other process can import."""
 
-_Config = TypeVar("_Config")
 _MARKS = {
     "__const__",
     "__description__",
@@ -57,14 +56,35 @@ def to_json(cfg: Any, **dumps_kwargs: Any) -> str:
     return json.dumps(_Encoder().encode(cfg), **{"indent": 2, **dumps_kwargs}, allow_nan=False)
 
 
-def from_json(text: str, *, new_config: type[_Config], new_name: Callable[[str], Any]) -> _Config:
+def from_json(text: str, *, new_config: Callable[..., Any], new_name: Callable[..., Any]) -> Any:
     try:
         cfg = json.loads(text, object_hook=_Decoder(new_config, new_name).decode)
     except (ValueError, TypeError, RecursionError) as error:
         raise UserError(f"This is not a config in JSON: {error}") from None
-    if not isinstance(cfg, new_config):
+    if not _nodes.is_dict(cfg):
         raise UserError(f"A config in JSON is an object, not {text[:40]!r}.")
     return cfg
+
+
+def has_marks(node: Any, above: tuple[int, ...] = ()) -> bool:
+    """Whether plain dicts and lists hold what `to_json` writes for a tuple, a name and so on."""
+    if type(node) not in (dict, list) or id(node) in above:
+        return False
+    is_marked = type(node) is dict and bool(above) and not _MARKS.isdisjoint(node)
+    children = _nodes.children(node).values()
+    return is_marked or any(has_marks(child, (*above, id(node))) for child in children)
+
+
+def from_loaded(tree: Any, *, new_config: Callable[..., Any], new_name: Callable[..., Any]) -> Any:
+    """Like `from_json`, for what `json.loads` gave."""
+    decoder = _Decoder(new_config, new_name)
+
+    def decode(node: Any) -> Any:
+        if type(node) is dict:
+            return decoder.decode({key: decode(child) for key, child in node.items()})
+        return [decode(child) for child in node] if type(node) is list else node
+
+    return decode(tree)
 
 
 class _Encoder:

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import inspect
+import sys
 from typing import Any
 
 from kauldron_lite._errors import UserError, located, suggest
@@ -26,7 +27,8 @@ def resolve(cfg: Any, *, freeze: bool = True) -> Any:
 
     Args:
         cfg: A config, or any part of one.
-        freeze: Whether lists become tuples, which keeps a Flax module hashable.
+        freeze: Whether lists become tuples, and the dicts that a Flax module is given hashable.
+            Such a module can then be a static argument of `jax.jit`.
 
     >>> resolve({"half": {"__qualname__": "fractions:Fraction", "0": 1, "1": 2}})
     {'half': Fraction(1, 2)}
@@ -81,12 +83,21 @@ class _Resolver:
             else self.value(child, (*path, _nodes.part_for(node, key)))
             for key, child in fields.items()
         }
+        if self.freeze and _is_flax_module(callee):
+            from kauldron_lite.konfig._hashable import with_hashable_dicts  # It imports JAX.
+
+            kwargs = {key: with_hashable_dicts(value) for key, value in kwargs.items()}
         args = [kwargs.pop(key) for key in positions(node)]
         with blame(path):
             result = callee(*args, **kwargs)
             if hasattr(type(result), "__post_konfig_resolve__"):
                 result.__post_konfig_resolve__(copy.deepcopy(node))
         return result
+
+
+def _is_flax_module(callee: Any) -> bool:
+    linen = sys.modules.get("flax.linen")
+    return linen is not None and isinstance(callee, type) and issubclass(callee, linen.Module)
 
 
 def blame(path: _Path) -> contextlib.AbstractContextManager[None]:

@@ -53,7 +53,7 @@ class AuxiliariesOutput:
 class AuxiliariesState:
     """Mergeable states by name, and what `checkify` found if it was on.
 
-    `a | b` merges two, and either may be None. Merging and computing happen on the host.
+    `a | b` merges two, and either may be None or empty. Merging and computing happen on the host.
     """
 
     loss_states: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -67,7 +67,9 @@ class AuxiliariesState:
 
     def merge(self, other: Self | None) -> Self:
         """The states of both batches together."""
-        return self if other is None else self._map(lambda a, b: a.merge(b), other)
+        if other is None or other._is_empty:
+            return self
+        return other if self._is_empty else self._map(lambda a, b: a.merge(b), other)
 
     __or__ = __ror__ = merge
 
@@ -93,6 +95,10 @@ class AuxiliariesState:
         output = self.replace(summary_states={}).compute()
         values = output.loss_values | output.metric_values
         return {tag: as_number(tag, value) for tag, value in values.items()}
+
+    @property
+    def _is_empty(self) -> bool:
+        return not (self.loss_states or self.metric_states or self.summary_states)
 
     def _map(self, function: Callable[..., Any], *others: Self) -> Self:
         def on_host(*states: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Array annotations in Kauldron's spelling, which jaxtyping checks."""
+"""Array annotations in Kauldron's spelling, and the checks of them."""
 
 import contextvars
 import dataclasses
@@ -15,8 +15,27 @@ import jax
 import jaxtyping
 import numpy as np
 
-# The axes that the running `typechecked` function has seen. jaxtyping keeps its own copy private.
-_axes: contextvars.ContextVar[dict[str, Any]] = contextvars.ContextVar("axes")
+from kauldron_lite.typing._shapes import Axes, fill_in, readings
+
+
+@dataclasses.dataclass
+class _Call:
+    """A running `typechecked` function. After a union, its axes may have several readings."""
+
+    arguments: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    readings: list[Axes] = dataclasses.field(default_factory=lambda: [{}])
+
+    @property
+    def axes(self) -> Axes:
+        return {name: size for name, size in self.readings[0].items() if name.isidentifier()}
+
+    def narrow(self, found: list[Axes]) -> bool:
+        """Keeps only these readings, if there are any."""
+        self.readings = [x for i, x in enumerate(found) if x not in found[:i]] or self.readings
+        return bool(found)
+
+
+_call: contextvars.ContextVar[_Call] = contextvars.ContextVar("call")
 
 
 class TypeCheckError(TypeError):
@@ -34,7 +53,14 @@ class ArrayType:
     def __getitem__(self, spec: str) -> Self:
         return dataclasses.replace(self, spec=spec)
 
+    @property
+    def shape_spec(self) -> str:
+        """The text between the brackets."""
+        return self.spec
+
     def __or__(self, other: Any) -> Any:
+        if isinstance(other, ArrayType) and other.spec == self.spec:  # `(Float | Int)["b"]`
+            return ArrayType(f"({self.name} | {other.name})", (self.dtype, other.dtype), self.spec)
         return typing.Union[self, other]  # noqa: UP007
 
     __ror__ = __or__
@@ -45,16 +71,11 @@ class ArrayType:
     def __instancecheck__(self, value: Any) -> bool:
         value = getattr(value, "rng", value)  # A kd.random.PRNGKey stands for its key.
         value = np.asarray(value) if isinstance(value, numbers.Number) else value
-        if not isinstance(value, self.dtype[Any, self.spec]):
+        if not any(isinstance(value, kind[Any, "..."]) for kind in jax.tree.leaves(self.dtype)):
             return False
-        names, sizes = self.spec.split(), list(value.shape)
-        for i, name in enumerate(names):
-            if name.lstrip("#").startswith(("*", "...")):
-                end = i + len(sizes) - len(names) + 1
-                sizes[i:end] = [tuple(sizes[i:end])]
-            if name.lstrip("*").isidentifier():
-                _axes.get({})[name.lstrip("*")] = sizes[i]
-        return True
+        call = _call.get(_Call())
+        terms, shape = fill_in(self.spec, call.arguments).split(), tuple(value.shape)
+        return call.narrow([x for axes in call.readings for x in readings(terms, shape, axes)])
 
 
 class PyTree:
@@ -67,9 +88,10 @@ class Shape(tuple):
     """Inside a `typechecked` function, `Shape("*b h w//2")` gives the sizes of those axes."""
 
     def __new__(cls, spec: str) -> Any:
-        axes = _axes.get({})
+        call = _call.get(_Call())
+        axes, terms = call.axes, fill_in(spec, call.arguments).split()
         try:
-            sizes = [eval(term.lstrip("*"), {}, axes) for term in spec.split()]
+            sizes = [eval(term.lstrip("*"), {}, axes) for term in terms]
         except NameError as error:
             known = f"the @typechecked function has seen {axes}" if axes else "use @typechecked"
             raise TypeCheckError(f"The axis {error.name!r} is unknown: {known}.") from None
@@ -101,11 +123,23 @@ def typechecked(function: Any) -> Any:
     if isinstance(function, type):
         function.__init__ = typechecked(function.__init__)  # type: ignore[misc]
         return function
+    if isinstance(function, property):
+        parts = (function.fget, function.fset, function.fdel)
+        getter, setter, deleter = (part and typechecked(part) for part in parts)
+        return property(getter, setter, deleter, function.__doc__)
+    if isinstance(function, staticmethod | classmethod):
+        return type(function)(typechecked(function.__func__))
+    if isinstance(function, functools.cached_property):
+        return functools.cached_property(typechecked(function.func))
     signature, get_hints = inspect.signature(function), functools.cache(lambda: _hints(function))
 
     def call(*args: Any, **kwargs: Any) -> Any:
         hints, place = get_hints(), function.__qualname__
-        for name, value in signature.bind(*args, **kwargs).arguments.items():
+        bound = signature.bind(*args, **kwargs)
+        given = dict(bound.arguments)
+        bound.apply_defaults()
+        _call.get().arguments = bound.arguments
+        for name, value in given.items():
             kind, hint = signature.parameters[name].kind.name, hints.get(name, Any)
             many = {"VAR_POSITIONAL": tuple, "VAR_KEYWORD": dict}.get(kind)
             _check(value, types.GenericAlias(many, hint) if many else hint, f"{place}: {name}")
@@ -115,12 +149,12 @@ def typechecked(function: Any) -> Any:
 
     @functools.wraps(function)
     def checked(*args: Any, **kwargs: Any) -> Any:
-        outer = _axes.set({})
+        outer = _call.set(_Call())
         try:
             with jaxtyping.jaxtyped("context"):  # type: ignore[attr-defined]
                 return call(*args, **kwargs)
         finally:
-            _axes.reset(outer)
+            _call.reset(outer)
 
     return checked
 
@@ -136,7 +170,7 @@ def _check(value: Any, hint: Any, place: str) -> None:
         found = jax.tree.map(
             lambda x: f"{x.dtype}{list(x.shape)}" if hasattr(x, "shape") else x, value
         )
-        axes = f" The axes so far: {_axes.get()}." if _axes.get({}) else ""
+        axes = f" The axes so far: {seen}." if (seen := _call.get(_Call()).axes) else ""
         raise TypeCheckError(f"{place} is {found!s:.200}, not {hint}.{axes}")
 
 
@@ -156,7 +190,12 @@ def _matches(value: Any, hint: Any) -> bool:
     """Whether `value` fits. A hint that cannot be checked, such as a protocol, fits everything."""
     kind, args = typing.get_origin(hint) or hint, typing.get_args(hint)
     if kind in (typing.Union, types.UnionType):
-        return any(_matches(value, option) for option in args)
+        call = _call.get(_Call())
+        before, found = call.readings, []
+        for option in args:
+            found += call.readings if _matches(value, option) else []
+            call.readings = before
+        return call.narrow(found)
     if kind is PyTree:
         if not args or _matches(value, args[0]):
             return True

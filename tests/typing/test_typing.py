@@ -52,6 +52,15 @@ X = np.ones((2, 3), np.float32)
         (PyTree[Float["b c"]], {"a": [X, None]}, {"a": [X, X[0]]}),
         (Shape, (1, 2), 1),
         (Schedule, abs, 1.0),
+        ((Float | Int)["b c"], X.astype(int), X > 0),
+        (Float["b 3|4"], X, X.T),
+        (Float["n? c"], X[0], X[None]),
+        (Float["+b c"], X, X[0]),
+        (Float["*a 2 *b"], X[None], X[:1]),
+        (Float["n+1 n"], X.T, X),
+        (tuple[Float["*#b"], Float["*b"]], (X[:1], X), (X, X[:1])),
+        (tuple[Float["a"] | Float["b"], Float["a"]], (X[0], X[:, 0]), (X, X[0])),
+        (tuple[Float["a"] | Float["a 1"], Float["a"]], (X[0], X[0]), (X[0], X[:, 0])),
     ],
     ids=lambda value: type(value).__name__,
 )
@@ -91,6 +100,27 @@ def test_axes_bind_across_arguments_body_and_result_but_not_across_calls():
         outer(X, size=5)
     with pytest.raises(TypeCheckError, match="'c' is unknown: use @typechecked"):
         Dim("c")
+
+
+def test_an_axis_from_an_argument_and_a_property():
+    @dataclasses.dataclass
+    class Table:
+        width: int
+
+        @typechecked
+        @property
+        def rows(self) -> Float["b {self.width}"]:
+            return X
+
+        @typechecked
+        @staticmethod
+        def first(x: Float["{n} c"], n: int = 2):
+            return x[0]
+
+    assert Table(3).rows is X and Table.first(X).shape == (3,)
+    for wrong in (lambda: Table(4).rows, lambda: Table.first(X, n=3)):
+        with pytest.raises(TypeCheckError):
+            wrong()
 
 
 def test_postponed_annotations_on_a_flax_module():

@@ -1,4 +1,7 @@
-"""The base classes of transforms. Each sees one example at a time."""
+"""The base classes of transforms. Each sees one example at a time.
+
+They can be called, which is how `map`, `random_map` and `filter` of a Grain data set use them.
+"""
 
 import abc
 import dataclasses
@@ -16,6 +19,9 @@ class MapTransform(abc.ABC):
     @abc.abstractmethod
     def map(self, element: Any) -> Any: ...
 
+    def __call__(self, element: Any) -> Any:
+        return self.map(element)
+
 
 class RandomMapTransform(abc.ABC):
     """Changes an example, with all its randomness drawn from `rng`."""
@@ -23,12 +29,18 @@ class RandomMapTransform(abc.ABC):
     @abc.abstractmethod
     def random_map(self, element: Any, rng: np.random.Generator) -> Any: ...
 
+    def __call__(self, element: Any, rng: np.random.Generator) -> Any:
+        return self.random_map(element, rng)
+
 
 class FilterTransform(abc.ABC):
     """Keeps the examples for which `filter` is true."""
 
     @abc.abstractmethod
     def filter(self, element: Any) -> bool: ...
+
+    def __call__(self, element: Any) -> bool:
+        return self.filter(element)
 
 
 def require_fields(transform: Any, names: Iterable[str], example: Any) -> None:

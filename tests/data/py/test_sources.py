@@ -1,6 +1,7 @@
 import json
 import sys
 
+import grain
 import numpy as np
 import pytest
 from PIL import Image
@@ -100,3 +101,14 @@ def test_absent_tfds_files_give_the_command(tfds, tmp_path):
         only_batch(kd.data.py.Tfds("beans", split="train", data_dir=tmp_path / "a b", **FIELDS))
     command = f"tfds build beans --file_format=array_record '--data_dir={tmp_path / 'a b'}'"
     assert str(error.value).endswith(command)
+
+
+def test_our_transforms_work_in_a_plain_grain_pipeline():
+    class IsOdd(kd.data.FilterTransform):
+        def filter(self, element):
+            return element["x"].flat[0] % 2
+
+    ds = grain.MapDataset.source([{"x": np.full((2, 2, 1), i)} for i in range(4)]).filter(IsOdd())
+    ds = ds.map(kd.data.Cast(key="x", dtype=np.float32))
+    ds = ds.random_map(kd.data.RandomCrop(key="x", shape=(1, 1, 1)), seed=0)
+    assert [(ex["x"].item(), ex["x"].dtype) for ex in ds] == [(1, np.float32), (3, np.float32)]
