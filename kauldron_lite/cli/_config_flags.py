@@ -23,6 +23,7 @@ def add_config_flags(parser: argparse.ArgumentParser, *, takes_point: bool = Tru
     parser.add_argument(
         "--cfg", required=True, metavar="FILE[:ARGS]", help="a Python file with get_config()"
     )
+    add_compat_flag(parser)
     if takes_point:
         parser.add_argument(
             "--sweep_point", default="{}", metavar="JSON", help="the values that `launch` sweeps"
@@ -30,6 +31,13 @@ def add_config_flags(parser: argparse.ArgumentParser, *, takes_point: bool = Tru
     parser.epilog = (
         "--cfg.a.b=VALUE sets a field of the config, for instance --cfg.seed=1. "
         "The default of --cfg.workdir is runs/<name of FILE>."
+    )
+
+
+def add_compat_flag(parser: argparse.ArgumentParser) -> None:
+    """Makes a command take configs and libraries that import Kauldron."""
+    parser.add_argument(
+        "--compat", action="store_true", help="make `import kauldron` give this package"
     )
 
 

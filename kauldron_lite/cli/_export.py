@@ -5,7 +5,7 @@ import os
 import sys
 
 from kauldron_lite._errors import UserError
-from kauldron_lite.cli._config_flags import names, resolve_trainer
+from kauldron_lite.cli._config_flags import add_compat_flag, names, resolve_trainer
 
 _FROM_CONFIG = ("model", "optimizer", "checkpointer", "rng_streams", "precision", "sharding")
 
@@ -20,6 +20,7 @@ def add_export_flags(parser: argparse.ArgumentParser) -> None:
     add("--layout", metavar="NAME", help="write the model's files for another library")
     add("--platforms", type=names, metavar="A,B", help="where it can run (default: cpu,cuda,tpu)")
     add("--overwrite", action="store_true", help="replace files that exist")
+    add_compat_flag(parser)
     add(
         "--cfg",
         default=argparse.SUPPRESS,

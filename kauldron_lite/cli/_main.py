@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from kauldron_lite import __version__
+from kauldron_lite import __version__, compat
 from kauldron_lite._errors import UserError
 from kauldron_lite.cli._commands import add_commands
 from kauldron_lite.cli._config_flags import split_overrides
@@ -39,6 +39,8 @@ def main(argv: Sequence[str] | None = None) -> int:
                 f"Unknown arguments: {' '.join(unknown)}. See --help. "
                 "A field of the config is set with --cfg.NAME=VALUE."
             )
+        if getattr(args, "compat", False):
+            compat.install()
         return args.run(args) or 0
     except (UserError, OSError) as error:
         if not isinstance(error, UserError) and error.errno not in _DISK_ERRORS:

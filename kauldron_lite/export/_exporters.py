@@ -58,8 +58,8 @@ class JaxModelExporter(ModelExporter):
         vjp_order: How many times it can be differentiated.
         path_template: Its file, with `{workdir}` and `{name}` filled in.
         train_ds: The data whose classes the weights' file names.
-        layout: One of the model's `export_layouts`, to write in place of those two files. Its
-            folder is `path_template` without the suffix.
+        layout: "orbax" or one of the model's `export_layouts`, to write in place of those two
+            files. Its folder is `path_template` without the suffix.
     """
 
     batch_specs: Any = "b, ..."

@@ -13,6 +13,7 @@ from jax.experimental import multihost_utils
 
 from kauldron_lite._errors import UserError, import_extra, require_folder_name
 from kauldron_lite.data import Classes
+from kauldron_lite.export import _orbax
 from kauldron_lite.kontext import dotted
 from kauldron_lite.sharding import is_primary
 from kauldron_lite.state import TrainState
@@ -41,6 +42,8 @@ def layout_files(model: Any, state: TrainState, layout: str, classes: Classes) -
     """What the model makes of its weights for another library."""
     if jax.tree.leaves(state.collections):
         _log.warning("The layout %r leaves out %s.", layout, " and ".join(state.collections))
+    if layout == _orbax.LAYOUT and layout not in getattr(model, "export_layouts", ()):
+        return _orbax.files_of(_on_host(state.params))
     texts = model.export_files(layout) if hasattr(model, "export_files") else {}
     has_name = hasattr(model, "export_weights_name")
     weights_name = model.export_weights_name(layout) if has_name else WEIGHTS
@@ -61,8 +64,9 @@ def write(
         return
     is_new = not folder.exists()
     draft = (folder.parent if is_new else folder) / f".draft-{secrets.token_hex(4)}"
+    entries = list(dict.fromkeys(name.partition("/")[0] for name in files))
     try:
-        existing = [name for name in (*files, *outdated) if (folder / name).exists()]
+        existing = [name for name in (*entries, *outdated) if (folder / name).exists()]
         if existing and not overwrite:
             raise UserError(
                 f"{folder / existing[0]} exists. Choose another folder, or ask for it to be "
@@ -70,13 +74,14 @@ def write(
             )
         draft.mkdir(parents=True)
         for name, data in files.items():
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
             (draft / name).write_bytes(data)
         if is_new:
             draft.rename(folder)
             return
         for name in set(existing) - set(files):
-            (folder / name).unlink()
-        for name in files:
+            (folder / name).rmtree() if name in entries else (folder / name).unlink()
+        for name in entries:
             (draft / name).replace(folder / name)
     except OSError as error:
         raise UserError(f"Cannot export to {folder}: {error}") from error

@@ -3,6 +3,7 @@
 from typing import Any
 
 from kauldron_lite._errors import UserError, suggest
+from kauldron_lite.export import _orbax
 from kauldron_lite.export._files import by_path
 from kauldron_lite.nn import is_adapter
 from kauldron_lite.state import TrainState
@@ -14,7 +15,7 @@ _ADAPTERS_ONLY = ("adapters", "peft")
 
 def require_layout(model: Any, layout: str) -> None:
     """Refuses a layout that the model does not offer."""
-    if layout not in (layouts := getattr(model, "export_layouts", ())):
+    if layout not in (layouts := (*getattr(model, "export_layouts", ()), _orbax.LAYOUT)):
         raise UserError(f"The model has no layout {layout!r}. {suggest(layout, layouts)}")
 
 

@@ -169,7 +169,7 @@ class TrainedModel:
 
         Args:
             out: The folder.
-            layout: One of the model's `export_layouts`, to write the files of another library.
+            layout: "orbax" or one of the model's `export_layouts`: the files of another library.
             overwrite: Whether files that exist may be replaced.
             **forward_options: `method`, `platforms`, `batch_specs` and `vjp_order`.
         """

@@ -10,6 +10,7 @@ from kauldron_lite.konfig._config import (
 from kauldron_lite.konfig._differences import differences as differences
 from kauldron_lite.konfig._display import for_notebook as for_notebook
 from kauldron_lite.konfig._files import ConfigFile as ConfigFile
+from kauldron_lite.konfig._hashable import with_hashable_dicts as with_hashable_dicts
 from kauldron_lite.konfig._imports import imports, mock_modules
 from kauldron_lite.konfig._json import CONFIG_MODULE_PREFIX as CONFIG_MODULE_PREFIX
 from kauldron_lite.konfig._literals import FlagText as FlagText

@@ -10,8 +10,10 @@ from collections.abc import Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
+from kauldron_lite._aliases import HOW_TO_ALIAS
 from kauldron_lite._errors import UserError, suggest
 from kauldron_lite.konfig._config import ConfigDict
+from kauldron_lite.konfig._imports import explaining_kauldron
 from kauldron_lite.konfig._json import CONFIG_MODULE_PREFIX
 from kauldron_lite.konfig._literals import FlagText, literal
 from kauldron_lite.konfig._overrides import apply_overrides, read_value
@@ -34,7 +36,7 @@ class ConfigFile:
             raise UserError(f"A config is given as FILE.py or FILE.py:ARGS, not {spec!r}.")
         self.path = pathlib.Path(match[1]).expanduser()
         self.args = match[2] or ""
-        with self._naming_the_line():
+        with self._naming_the_line(), explaining_kauldron():
             self.module = _import_file(self.path)
 
     def build(self, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
@@ -51,6 +53,8 @@ class ConfigFile:
         self._require_fit(get_config, *arguments)
         with self._naming_the_line():
             cfg = get_config(*arguments)
+        if type(cfg).__module__.startswith("kauldron."):
+            raise UserError(f"{self.path} has imported the real Kauldron. {HOW_TO_ALIAS}")
         if not isinstance(cfg, ConfigDict):
             raise UserError(
                 f"get_config() in {self.path} returned a {type(cfg).__name__}, not a config. "

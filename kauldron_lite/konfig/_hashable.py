@@ -1,13 +1,15 @@
 """A dict for the fields of a Flax module, whose hash is that of its fields."""
 
+import functools
 from typing import Any
-
-import jax
-from flax import serialization
 
 
 class HashableDict(dict):
     """A dict that is not meant to change. `jax.tree.map` makes a plain one of it."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "HashableDict":
+        _register()  # Not on import: writing a config needs no JAX.
+        return super().__new__(cls)
 
     def __hash__(self) -> int:  # type: ignore[override]
         return hash(frozenset(self.items()))
@@ -20,14 +22,21 @@ def with_hashable_dicts(value: Any) -> Any:
     return tuple(map(with_hashable_dicts, value)) if type(value) is tuple else value
 
 
-jax.tree_util.register_pytree_with_keys(
-    HashableDict,
-    lambda node: ([(jax.tree_util.DictKey(k), node[k]) for k in sorted(node)], (*sorted(node),)),
-    lambda keys, values: dict(zip(keys, values, strict=True)),
-)
-# This is how Flax finds the submodules in a field.
-serialization.register_serialization_state(
-    HashableDict,
-    lambda node: serialization.to_state_dict(dict(node)),
-    lambda node, state: serialization.from_state_dict(dict(node), state),
-)
+@functools.cache
+def _register() -> None:
+    import jax
+    from flax import serialization
+
+    def flatten(node: HashableDict) -> tuple[Any, Any]:
+        keys = tuple(sorted(node))
+        return [(jax.tree_util.DictKey(key), node[key]) for key in keys], keys
+
+    def unflatten(keys: Any, values: Any) -> Any:
+        return dict(zip(keys, values, strict=True))
+
+    jax.tree_util.register_pytree_with_keys(HashableDict, flatten, unflatten)
+    serialization.register_serialization_state(  # By this, Flax finds the submodules in a field.
+        HashableDict,
+        lambda node: serialization.to_state_dict(dict(node)),
+        lambda node, state: serialization.from_state_dict(dict(node), state),
+    )

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
+from kauldron_lite._aliases import ALIASES, HOW_TO_ALIAS
 from kauldron_lite._errors import UserError, suggest
 from kauldron_lite.konfig._config import Name, register_default_values
 from kauldron_lite.konfig._nodes import identity, short_name
@@ -37,13 +38,8 @@ def imports(*, lazy: bool = False) -> Iterator[None]:
         if "*" in (fromlist or ()):
             raise UserError(f"`from {name} import *` cannot be used inside konfig.imports().")
         if not lazy:
-            try:
+            with explaining_kauldron():
                 real_import(name, globals, locals, fromlist, level)
-            except ModuleNotFoundError as error:
-                package = str(error.name).partition(".")[0]
-                if package not in ("kauldron", "kauldron_lite", "xmanager"):
-                    raise
-                raise UserError(f"{error}. See docs/from-kauldron.md for what to import.") from None
         name = importlib.util.resolve_name("." * level + name, globals.get("__package__"))
         if not fromlist:
             return Name(name.partition(".")[0], (name,))
@@ -77,9 +73,27 @@ def mock_modules() -> Iterator[None]:
         scope.update({name: modules[name] for name in modules if isinstance(scope.get(name), Name)})
 
 
+@contextlib.contextmanager
+def explaining_kauldron() -> Iterator[None]:
+    """Says what to do if a module of Kauldron's, or one of ours by its name, is not found."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if (package := str(error.name).partition(".")[0]) == "kauldron_lite":
+            message = f"{error}. See docs/from-kauldron.md for what to import."
+        elif package in ("kauldron", "xmanager"):
+            message = str(error) if ALIASES else f"{error}. {HOW_TO_ALIAS}"
+        else:
+            raise
+        raise UserError(message).with_traceback(error.__traceback__) from None
+
+
+@explaining_kauldron()
 def import_name(qualname: str) -> Any:
     """The real object that `module:attribute` names."""
     module, _, attributes = qualname.partition(":")
+    if module.partition(".")[0] == "kauldron":
+        importlib.import_module(module)
     if (found := _import_if_present(module)) is None:
         raise UserError(f"There is no module {module!r} to import {short_name(qualname)} from.")
     for name in filter(None, attributes.split(".")):

@@ -70,7 +70,7 @@ def has_marks(node: Any, above: tuple[int, ...] = ()) -> bool:
     """Whether plain dicts and lists hold what `to_json` writes for a tuple, a name and so on."""
     if type(node) not in (dict, list) or id(node) in above:
         return False
-    is_marked = type(node) is dict and bool(above) and not _MARKS.isdisjoint(node)
+    is_marked = type(node) is dict and not _MARKS.isdisjoint(node)
     children = _nodes.children(node).values()
     return is_marked or any(has_marks(child, (*above, id(node))) for child in children)
 
@@ -84,7 +84,14 @@ def from_loaded(tree: Any, *, new_config: Callable[..., Any], new_name: Callable
             return decoder.decode({key: decode(child) for key, child in node.items()})
         return [decode(child) for child in node] if type(node) is list else node
 
-    return decode(tree)
+    try:
+        if not _nodes.is_dict(cfg := decode(tree)):
+            raise ValueError(f"it stands for {cfg!r}")
+        return cfg
+    except (ValueError, TypeError, KeyError) as error:
+        raise UserError(
+            f"This dict has the marks of `to_json`, but is no config: {error}"
+        ) from None
 
 
 class _Encoder:

@@ -8,6 +8,7 @@ from typing import Any
 import ml_collections
 
 from kauldron_lite import kontext
+from kauldron_lite._aliases import ALIASES
 
 QUALNAME = "__qualname__"
 """The field of a constructor call that names the callee, as `module:attribute`."""
@@ -130,7 +131,9 @@ def callee_name(call: Any) -> str:
 
 def short_name(qualname: str) -> str:
     """`kauldron_lite.kd:train.Trainer` as a config spells it: `kd.train.Trainer`."""
-    return qualname.replace(":", ".").rstrip(".").removeprefix("kauldron_lite.")
+    dotted = qualname.replace(":", ".").rstrip(".")
+    root, _, rest = dotted.partition(".")
+    return rest if rest and root in ("kauldron_lite", *ALIASES) else dotted
 
 
 def identity(qualname: str) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 from kauldron_lite._errors import UserError, located, suggest
 from kauldron_lite.konfig import _nodes
 from kauldron_lite.konfig._config import Name
+from kauldron_lite.konfig._hashable import with_hashable_dicts
 from kauldron_lite.konfig._imports import import_name
 from kauldron_lite.konfig._json import Description
 from kauldron_lite.konfig._nodes import QUALNAME, place, positions
@@ -84,8 +85,6 @@ class _Resolver:
             for key, child in fields.items()
         }
         if self.freeze and _is_flax_module(callee):
-            from kauldron_lite.konfig._hashable import with_hashable_dicts  # It imports JAX.
-
             kwargs = {key: with_hashable_dicts(value) for key, value in kwargs.items()}
         args = [kwargs.pop(key) for key in positions(node)]
         with blame(path):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from etils import epath
 
+from kauldron_lite._aliases import ALIASES
 from kauldron_lite._errors import UserError, located
 from kauldron_lite._paths import as_workdir
 from kauldron_lite.evals import inline
@@ -56,6 +57,7 @@ def plan(
                 raise UserError(f"xm_job must be a kxm.Job(...), not {job!r}.")
         workdir = as_workdir(trainer.workdir)
         train = [sys.executable, "-m", "kauldron_lite.main", f"--cfg={cfg}"]
+        train += ["--compat"] if ALIASES else []
         if sweeps:
             workdir /= name
             texts.pop("workdir", None)

@@ -4,6 +4,7 @@ from kauldron_lite._errors import explain_missing_names
 from kauldron_lite.metrics import _arrays
 from kauldron_lite.metrics._auto_state import (
     AutoState,
+    CollectingState,
     concat_field,
     state_field,
     static_field,
@@ -24,6 +25,7 @@ __all__ = [
     "AutoState",
     "AverageState",
     "BinaryAccuracy",
+    "CollectingState",
     "EmptyState",
     "Metric",
     "NoopMetric",

@@ -72,6 +72,23 @@ class AutoState(State[MetricT]):
         return {field.name: field.metadata["rule"] for field in fields if "rule" in field.metadata}
 
 
+@flax.struct.dataclass
+class CollectingState(AutoState[MetricT]):
+    """Concatenates every field over the batches, as `concat_field` does. A number is one row."""
+
+    def _rules(self) -> dict[str, _Rule]:
+        def rows(value: Any) -> Any:
+            return value if isinstance(value, _Pieces) else np.atleast_1d(value)
+
+        concat = concat_field().metadata["rule"]
+        rule = _Rule(
+            merge=lambda first, second, state: concat.merge(rows(first), rows(second), state),
+            finalize=lambda value, state: concat.finalize(rows(value), state),
+        )
+        fields = dataclasses.fields(self)
+        return {f.name: rule for f in fields if f.metadata.get("pytree_node", True)}
+
+
 def static_field(default: Any = dataclasses.MISSING, **kwargs: Any) -> Any:
     """A field that is no array and is the same in every batch."""
     return flax.struct.field(pytree_node=False, default=default, **kwargs)

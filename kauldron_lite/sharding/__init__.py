@@ -2,6 +2,8 @@
 
 from kauldron_lite._errors import explain_missing_names
 from kauldron_lite.sharding._fallback import warn_of_cpu_fallback as warn_of_cpu_fallback
+from kauldron_lite.sharding._mesh import current_mesh as current_mesh
+from kauldron_lite.sharding._mesh import data_axis as data_axis
 from kauldron_lite.sharding._mesh import for_any_device as for_any_device
 from kauldron_lite.sharding._mesh import target_device as target_device
 from kauldron_lite.sharding._processes import all_reduce_max as all_reduce_max

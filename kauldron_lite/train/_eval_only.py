@@ -41,7 +41,8 @@ class _SpecOnly(Pipeline):
 def eval_only_fields(given: dict[str, Any]) -> dict[str, Any]:
     """The fields of the trainer: those given, and the rest from the other run."""
     run = Workdir(source := _source(given.get("aux")))
-    if '"__qualname__": "kauldron.kd:' in (text := run.config() or ""):
+    text = run.config() or ""
+    if '"__qualname__": "kauldron.kd:' in text and not run.read("status.json"):
         raise UserError(f"Kauldron wrote {source}. Load it with kd.ckpts.PartialKauldronLoader.")
     if not text or (spec := run.element_spec()) is None:
         raise UserError(f"aux.workdir is {source}, which is not the workdir of a run.")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 Axes = dict[str, Any]
-"""The size of each axis or formula, or the sizes of a group. `#b` holds shapes that must fit `*b`."""
+"""The size of each axis or formula, or the sizes of a group. `#b` has shapes to fit `*b`."""
 
 _TERM = re.compile(r"(?P<marks>[#*+]*)(?:\w+=)?(?P<body>.*?)(?P<optional>\?)?")
 

@@ -16,7 +16,6 @@ SHELLS = ("bash", "sh")
 SAID_TO_BE_ABSENT = {
     "kd.contrib.data.RandAugment",
     "kd.contrib.evals.TrainEvaluator",
-    "kd.data.tf.Tfds",
     "kd.train.train_step",
 }
 

@@ -36,7 +36,8 @@ LEAVES = (
     | st.frozensets(st.integers(0, 7))
 )
 VALUES = st.recursive(LEAVES, lambda x: literals(x) | calls(x), max_leaves=8)
-CONFIGS = st.dictionaries(KEYS, VALUES, max_size=4).map(konfig.ConfigDict)
+# As a field, a dict is taken as it is. The constructor would read the marks in it as JSON's.
+CONFIGS = st.dictionaries(KEYS, VALUES, max_size=4).map(lambda x: konfig.ConfigDict(x=x).x)
 
 
 def built(cfg):
@@ -49,7 +50,7 @@ def test_a_config_builds_the_same_after_strict_json(cfg):
     text = konfig.ConfigDict.to_json(cfg)
     json.loads(text, parse_constant=pytest.fail)
     again = konfig.ConfigDict.from_json(text)
-    assert built(again) == built(cfg)
+    assert built(again) == built(cfg) == built(konfig.ConfigDict(json.loads(text)))
     assert konfig.ConfigDict.to_json(again) == text
     assert konfig.differences(text, text) == []
 

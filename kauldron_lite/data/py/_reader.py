@@ -17,6 +17,7 @@ from typing import Any
 
 import psutil
 
+from kauldron_lite._aliases import ALIASES
 from kauldron_lite._errors import UserError, import_extra
 from kauldron_lite._notebook import in_notebook
 from kauldron_lite.data.py._graph import has_gaps
@@ -85,7 +86,7 @@ class Reader:
             loky.ProcessPoolExecutor(
                 max_workers=1,
                 initializer=_start_worker,
-                initargs=(os.getpid(), configs, *payload, (number, self.num_workers)),
+                initargs=(os.getpid(), ALIASES, configs, *payload, (number, self.num_workers)),
                 env=_WORKER_ENVIRONMENT,
             )
             for number in range(self.num_workers)
@@ -124,7 +125,9 @@ def _end_with(pid: int) -> None:
 
 def _read_in_worker(span: range, num_threads: int) -> list[Any]:
     if "ds" not in _in_worker:  # Not at the start, from where an error would not reach the user.
-        configs, ds, init_fn, place = _in_worker["setup"]
+        aliases, configs, ds, init_fn, place = _in_worker["setup"]
+        for install in aliases.values():
+            install()
         for path in configs:
             ConfigFile(path)
         if initialize := pickle.loads(init_fn):
