@@ -31,7 +31,7 @@ from kauldron_lite.models import Lora
 from kauldron_lite.optim import UseEmaParams, has_eval_weights, with_eval_weights
 from kauldron_lite.state import TrainState
 from kauldron_lite.step import describe
-from kauldron_lite.train import Trainer
+from kauldron_lite.train import Trainer, warn_of_training_weights
 
 _log = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ def load(
     if ema and trainer.optimizer is None:
         raise UserError(f"Cannot rebuild the optimizer of {workdir} for its EMA. Pass optimizer=.")
     parts = ["step", "params", "collections"]
-    specs = trainer.state_specs
+    warn_of_training_weights(workdir, specs := trainer.state_specs)
     loader = PartialKauldronLoader(workdir=workdir, step=number, new_to_old={x: x for x in parts})
     state = loader.transform(specs.replace(opt_state=None, loss_scale=None))
     swap = ema if isinstance(ema, UseEmaParams) else UseEmaParams(partial_ok=True)

@@ -9,15 +9,20 @@ import jax.numpy as jnp
 
 from kauldron_lite.external._layers import Path
 
+TIED, NORMALISED = "tied to another", "normalised before each call"
+
 
 class Dense(NamedTuple):
-    """A matrix layer. `stack` is the leading shape, which a `scan` or `vmap` takes off."""
+    """A matrix layer. `stack` is the leading shape, which a `scan` or `vmap` takes off.
+
+    `obstacle` is why an adapter could not be merged into its weight, if it could not.
+    """
 
     path: Path
     in_size: int
     out_size: int
     stack: tuple[int, ...] = ()
-    is_tied: bool = False
+    obstacle: str | None = None
 
 
 @flax.struct.dataclass

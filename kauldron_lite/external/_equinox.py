@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from flax import traverse_util
 
 from kauldron_lite._errors import UserError
-from kauldron_lite.external._adapters import Adapters, Dense
+from kauldron_lite.external._adapters import NORMALISED, TIED, Adapters, Dense
 from kauldron_lite.external._layers import LayerCall, Path, Tag, call_layer
 from kauldron_lite.external._style import (
     Call,
@@ -26,6 +26,7 @@ from kauldron_lite.external._style import (
 )
 
 _log = logging.getLogger(__name__)
+_NORMALISERS = (eqx.nn.SpectralNorm, eqx.nn.WeightNorm)
 
 
 class EquinoxStyle(Style):
@@ -35,7 +36,13 @@ class EquinoxStyle(Style):
     """
 
     def __init__(self, model: eqx.Module, state: eqx.nn.State | None) -> None:
-        self._model = _holding(model, _state_of(model) if state is None else state)
+        held = _holding(model, _state_of(model) if state is None else state)
+        if held is None:
+            raise UserError(
+                f"ExternalModule.state is not the state of this {type(model).__name__}, or a call "
+                "has used it up. Give the one that came with the model, or the newest."
+            )
+        self._model = held
         self._leaves = _leaves_of(self._model)
 
     def initial(self, call: Call) -> Variables:
@@ -51,23 +58,22 @@ class EquinoxStyle(Style):
         return traverse_util.unflatten_dict(flat)
 
     def run(self, variables: Variables, call: Call, adapters: Adapters) -> Result:
-        model = eqx.nn.inference_mode(self._leaves.filled(variables), not call.is_training)
+        model = _in_mode(self._leaves.filled(variables), inference=not call.is_training)
         layers = _map_modules(functools.partial(_tag, adapters), eqx.nn.delete_init_state(model))
         function = getattr(layers, call.method)
         if not _indices(model):
             return Result(call.of(function), {})
         state = eqx.nn.State(model)
         output, new = _split_state(call.of(function, **{_state_argument(function): state}))
-        try:
-            return Result(output, _leaves_of(_holding(model, new or state)).collections)
-        except UserError:
+        if (held := _holding(model, new or state)) is None:
             raise UserError(
                 f"{type(model).__name__}.{call.method} changes its state, so it must return "
                 "(output, state), with the newest state."
-            ) from None
+            )
+        return Result(output, _leaves_of(held).collections)
 
     def rebuilt(self, variables: Variables) -> eqx.Module:
-        return eqx.nn.inference_mode(self._leaves.filled(variables))
+        return _in_mode(self._leaves.filled(variables), inference=True)
 
     def dense_layers(self) -> Sequence[Dense]:
         modules: dict[Path, Any] = {}
@@ -79,7 +85,9 @@ class EquinoxStyle(Style):
             if type(layer).__call__ is eqx.nn.Linear.__call__:
                 *stack, outs, ins = layer.weight.shape if is_array(layer.weight) else (0, 0)
                 is_tied = not is_array(layer.weight) or id(layer.weight) in sources
-                layers.append(Dense(path, ins, outs, tuple(stack), is_tied))
+                is_normalised = isinstance(modules.get(path[:-1]), _NORMALISERS)
+                obstacle = NORMALISED if is_normalised else TIED if is_tied else None
+                layers.append(Dense(path, ins, outs, tuple(stack), obstacle))
         return layers
 
 
@@ -102,17 +110,16 @@ def _state_of(model: eqx.Module) -> eqx.nn.State:
         ) from None
 
 
-def _holding(model: eqx.Module, state: eqx.nn.State) -> eqx.Module:
+def _holding(model: eqx.Module, state: eqx.nn.State) -> eqx.Module | None:
+    """The model with the state's values in its indices. None if the state is stale or another's."""
+
     def hold(node: Any) -> Any:
         return eqx.tree_at(lambda x: x.init, node, state.get(node)) if _is_index(node) else node
 
     try:
         return jax.tree.map(hold, model, is_leaf=_is_index)
     except (KeyError, ValueError):
-        raise UserError(
-            f"ExternalModule.state is not the state of this {type(model).__name__}, or a call has "
-            "used it up. Give the state that came with the model, or that its last call returned."
-        ) from None
+        return None
 
 
 def _leaves_of(model: eqx.Module) -> Leaves:
@@ -142,7 +149,7 @@ def _split_state(result: Any) -> tuple[Any, eqx.nn.State | None]:
 
 
 def _map_modules(function: Callable[[Path, Any], Any], node: Any, path: Path = ()) -> Any:
-    """Replaces each module in `node`, inner ones first."""
+    """Replaces each module in `node` by a function of its copy, inner ones first."""
     if not isinstance(node, eqx.Module) or _is_index(node):
         return node
     inner = jax.tree.map_with_path(
@@ -151,6 +158,17 @@ def _map_modules(function: Callable[[Path, Any], Any], node: Any, path: Path = (
         is_leaf=lambda child: child is not node and isinstance(child, eqx.Module),
     )
     return function(path, inner)
+
+
+def _in_mode(model: eqx.Module, *, inference: bool) -> eqx.Module:
+    """Like `eqx.nn.inference_mode`, which takes a method or a layer of that name for a flag."""
+
+    def switch(_: Path, copy: Any) -> Any:
+        if isinstance(vars(copy).get("inference"), bool):
+            vars(copy)["inference"] = inference
+        return copy
+
+    return _map_modules(switch, model)
 
 
 def _tag(adapters: Adapters, path: Path, layer: Any) -> Any:

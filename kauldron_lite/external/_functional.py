@@ -12,7 +12,7 @@ from kauldron_lite import kontext
 from kauldron_lite._errors import UserError, brief, require_kind
 from kauldron_lite._types import PyTree
 from kauldron_lite.external._adapters import Adapters
-from kauldron_lite.external._precision import widened
+from kauldron_lite.external._precision import in_full_width
 from kauldron_lite.external._style import Call, Result, Style, Variables, is_float
 
 _WHOLE = "tree"  # The name of a tree that is no dict of names, as each of Linen's collections is.
@@ -60,7 +60,7 @@ class FunctionalStyle(Style):
         name = "apply" if call.method == "__call__" else call.method
         params, *state = self._trees(variables)
         output = dataclasses.replace(call, method=name).of(
-            getattr(self.model, name), widened(params), *state
+            getattr(self.model, name), in_full_width(params), *state
         )
         if not self.model.has_state:
             return Result(output, {})

@@ -34,18 +34,20 @@ Watcher: TypeAlias = Callable[[LayerCall], Any]  # It returns what the layer is 
 
 @dataclasses.dataclass(frozen=True)
 class Tag:
-    """A layer's path. Unless someone is watching, tags are equal, so that layers still stack."""
+    """A layer's path. Layers whose tags are equal can be stacked, and share their traces."""
 
     path: Path = dataclasses.field(compare=False)
     identity: Hashable
 
     @classmethod
     def at(cls, path: Path) -> "Tag":
-        return cls(path, (_outputs.get().prefix, path) if _watchers.get() else None)
+        mark = _outputs.get().mark
+        return cls(path, None if mark is None else (mark, path))
 
 
 class _Outputs(NamedTuple):
     prefix: Path
+    mark: Hashable  # If not None, it makes the tags of this pass differ.
     trace: Any
     by_path: dict[Path, tuple[Any, ...]]
 
@@ -68,12 +70,28 @@ def watching(watcher: Watcher) -> contextlib.AbstractContextManager[Any]:
     return _setting(_watchers, (*_watchers.get(), watcher))
 
 
-def recording(prefix: Path) -> contextlib.AbstractContextManager[_Outputs]:
-    """A block that keeps the outputs of the layers of the model at `prefix`.
+def recording(prefix: Path, run: Callable[[], Any]) -> contextlib.AbstractContextManager[_Outputs]:
+    """A block for `run` that keeps the outputs of the layers of the model at `prefix`.
 
     One inside a transformation that the model itself opens has no value outside, and is left out.
     """
-    return _setting(_outputs, _Outputs(prefix, get_opaque_trace_state(), {}))
+    is_apart = bool(_watchers.get()) and _keeps_layers_apart(run)
+    outputs = _Outputs(prefix, prefix if is_apart else None, get_opaque_trace_state(), {})
+    return _setting(_outputs, outputs)
+
+
+def _keeps_layers_apart(run: Callable[[], Any]) -> bool:
+    """If a model stacks its layers in the call, watchers see them all under the first's path."""
+
+    def attempt() -> None:
+        run()
+
+    with _setting(_watchers, ()), _setting(_outputs, _Outputs((), "attempt", None, {})):
+        try:
+            jax.eval_shape(attempt)
+        except (TypeError, ValueError):
+            return False
+    return True
 
 
 def call_layer(tag: Tag | None, call: LayerCall) -> Any:

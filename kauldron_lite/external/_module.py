@@ -5,8 +5,7 @@ import functools
 import inspect
 import logging
 import operator
-import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import flax.core
@@ -16,21 +15,18 @@ import jax.numpy as jnp
 from flax import traverse_util
 
 from kauldron_lite import kontext
-from kauldron_lite._errors import UserError, brief, require_kind, suggest
+from kauldron_lite._errors import UserError, require_kind
 from kauldron_lite._types import PyTree
 from kauldron_lite.external._adapters import Adapter, Adapters, Dense
+from kauldron_lite.external._examples import batched, first_example, on_each_example
 from kauldron_lite.external._functional import Functional, FunctionalStyle
+from kauldron_lite.external._kinds import is_foreign, is_from, no_model
 from kauldron_lite.external._layers import Path, recording
 from kauldron_lite.external._precision import in_precision
-from kauldron_lite.external._style import Call, Result, Style, Variables, is_array
+from kauldron_lite.external._style import Call, Result, Style, Variables
 from kauldron_lite.nn import PicksInputs, Preloaded, train_property
 
 _log = logging.getLogger(__name__)
-_FORMS = """\
-    a Linen module:       Net()
-    an NNX instance:      kd.nn.ExternalModule(Net(rngs=nnx.Rngs(0)), keys="batch.x")
-    an Equinox instance:  kd.nn.ExternalModule(Net(key), keys="batch.x", per_example=True)
-    a pair of functions:  kd.nn.ExternalModule(kd.nn.Functional(init, apply), keys="batch.x")"""
 _TRAIN_FLAGS = ("train", "training", "is_training")
 _EVAL_FLAGS = ("deterministic", "inference")
 
@@ -73,15 +69,14 @@ class ExternalModule(Preloaded, PicksInputs):
     is_training = train_property()
 
     def __post_init__(self) -> None:
-        if not isinstance(self.model, nn.Module) and not _is_foreign(self.model):
-            raise _no_model("ExternalModule.model", self.model)
+        if not isinstance(self.model, nn.Module) and not is_foreign(self.model):
+            raise no_model("ExternalModule.model", self.model)
         keys = str | Sequence | Mapping | None
         require_kind("ExternalModule.keys", self.keys, keys, "a key, or a list or dict of keys")
         require_kind("ExternalModule.train_kwarg_name", self.train_kwarg_name, str | None, "a name")
         require_kind("ExternalModule.per_example", self.per_example, bool, "True or False")
         if self.state is not None and not (
-            _is_from(self.model, "equinox", "Module")
-            and _is_from(self.state, "equinox.nn", "State")
+            is_from(self.model, "equinox", "Module") and is_from(self.state, "equinox.nn", "State")
         ):
             raise UserError(
                 "ExternalModule.state is for the eqx.nn.State of an Equinox model. Other models "
@@ -137,10 +132,15 @@ class ExternalModule(Preloaded, PicksInputs):
         if isinstance(self.model, nn.Module | Functional):
             return {}
         held = nn.unbox(self._style().initial(Call("__call__", (), {}, {}, is_training=False)))
-        for key, leaf in traverse_util.flatten_dict(held, sep=".").items():
-            if isinstance(leaf, jax.ShapeDtypeStruct):
-                raise UserError(f"The model holds no value for `{key}`. Build it with weights.")
-        return jax.tree.map(functools.partial(jax.device_put, may_alias=False), held)
+        values, places = (traverse_util.flatten_dict(x) for x in (held, specs))
+        for key, x in values.items():
+            if isinstance(x, jax.ShapeDtypeStruct):
+                path = ".".join(key)
+                raise UserError(f"The model holds no value for `{path}`. Build it with weights.")
+            if isinstance(x, jax.Array):  # The run will donate them.
+                place = places[key].sharding if jax.process_count() == 1 else None
+                values[key] = jax.device_put(x, place, may_alias=False)
+        return traverse_util.unflatten_dict(values)
 
     @nn.nowrap
     def with_variables(self, variables: Variables) -> Any:
@@ -166,8 +166,8 @@ class ExternalModule(Preloaded, PicksInputs):
             if isinstance(self.model, nn.Module):
                 return self._call_linen(self._with_flag(call))
             return self._call_foreign(self._style(), call)
-        except (TypeError, ValueError, AttributeError, IndexError) as error:
-            if not isinstance(error, UserError) and (hint := self._hint(args)):
+        except (TypeError, ValueError, AttributeError, IndexError, NameError) as error:
+            if not isinstance(error, UserError) and (hint := self._hint(error, args)):
                 error.add_note(hint)
             raise
 
@@ -176,7 +176,7 @@ class ExternalModule(Preloaded, PicksInputs):
         model = self.model.copy(parent=self.scope.rewound())  # type: ignore[union-attr]
         if not self.per_example:
             return call.of(getattr(model, call.method))
-        arrays, with_arrays = _batched(call)
+        arrays, with_arrays = batched(call)
         axes: Any = {"intermediates": 0, True: None}
         return nn.vmap(
             lambda model, arrays: with_arrays(arrays).of(getattr(model, call.method)),
@@ -188,13 +188,13 @@ class ExternalModule(Preloaded, PicksInputs):
     @nn.nowrap
     def _call_foreign(self, style: Style, call: Call) -> Any:
         if self.is_initializing() and not self._variables():
-            initial = style.initial(_first_example(call) if self.per_example else call)
+            initial = style.initial(first_example(call) if self.per_example else call)
             if self.loads_later and not isinstance(self.model, Functional):
                 initial = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), initial)
             self._put(initial)
         adapters = {x.path: pair for x in style.dense_layers() if (pair := self.adapter_of(x))}
         run = functools.partial(_run, style, nn.unbox(self._variables()), adapters, self.path)
-        run = functools.partial(_on_each_example, run) if self.per_example else run
+        run = functools.partial(on_each_example, run) if self.per_example else run
         result = in_precision(functools.partial(run, self._with_flag(call)))
         if not self.is_initializing():
             self._put(result.collections)
@@ -207,7 +207,7 @@ class ExternalModule(Preloaded, PicksInputs):
     def _style(self) -> Style:
         if isinstance(self.model, Functional):
             return FunctionalStyle(self.model)
-        if _is_from(self.model, "equinox", "Module"):
+        if is_from(self.model, "equinox", "Module"):
             from kauldron_lite.external._equinox import EquinoxStyle
 
             return EquinoxStyle(self.model, self.state)
@@ -250,67 +250,23 @@ class ExternalModule(Preloaded, PicksInputs):
             )
 
     @nn.nowrap
-    def _hint(self, args: Any) -> str | None:
+    def _hint(self, error: Exception, args: Any) -> str | None:
+        if self.per_example and "axis name" in str(error):
+            return "With per_example, the axis of the examples is named 'batch'."
         if self.keys is None and any(isinstance(x, Mapping) for x in args):
             return (
                 f"{self.__shown_name__()} has no keys, so it got the whole batch. Name its input: "
                 "kd.nn.ExternalModule(model=model, keys='batch.x')."
             )
-        if _is_from(self.model, "equinox", "Module") and not self.per_example:
+        if is_from(self.model, "equinox", "Module") and not self.per_example:
             return "Equinox's layers take one example. ExternalModule(per_example=True) gives one."
         return None
 
 
-def as_module(model: Any, field: str = "model") -> Any:
-    """`model` as something with Linen's `init` and `apply`."""
-    is_linen = hasattr(model, "apply") and (hasattr(model, "init") or not _is_foreign(model))
-    if is_linen and not isinstance(model, type | Functional):
-        return model
-    if not _is_foreign(model):
-        raise _no_model(field, model)
-    return ExternalModule(model, parent=None)
-
-
-def require_method(model: Any, method: str | None) -> None:
-    """Refuses a method that the model lacks."""
-    if method and not hasattr(model, method):
-        hint = "Define it in a subclass of Functional, with `params` as its first argument."
-        hint = hint if _is_functional(model) else suggest(method, dir(model))
-        raise UserError(f"The model has no {method!r}. {hint}")
-
-
-def _is_functional(model: Any) -> bool:
-    return isinstance(model, ExternalModule) and isinstance(model.model, Functional)
-
-
-def explain_layers(model: Any) -> str:
-    """What to add to an error about a missing layer, if the model is of a style that has none."""
-    if not _is_functional(model):
-        return ""
-    return (
-        "A Functional has no layers. Return a tensor from `apply` to look at it, and make an "
-        "adapter in `init`."
-    )
-
-
-def _no_model(field: str, model: Any) -> UserError:
-    given = f"the class {model.__name__}" if isinstance(model, type) else brief(model)
-    return UserError(f"{field} must be an instance of a model, not {given}. It can be\n{_FORMS}")
-
-
-def _is_from(value: Any, module: str, name: str) -> bool:
-    """Like `isinstance`, but imports nothing: an instance's library has been imported."""
-    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
-
-
-def _is_foreign(model: Any) -> bool:
-    libraries = ("flax.nnx", "equinox")
-    return isinstance(model, Functional) or any(_is_from(model, x, "Module") for x in libraries)
-
-
 def _run(style: Style, variables: Variables, adapters: Adapters, path: Path, call: Call) -> Result:
-    with recording(path) as outputs:
-        result = style.run(variables, call, adapters)
+    run = functools.partial(style.run, variables, call, adapters)
+    with recording(path, run) as outputs:
+        result = run()
     # What the model sows wins over the output of a layer with the same name.
     layers = {
         key: value
@@ -318,45 +274,3 @@ def _run(style: Style, variables: Variables, adapters: Adapters, path: Path, cal
         if not any(key[: len(name)] == name for name in result.sown)
     }
     return result._replace(sown=layers | dict(result.sown))
-
-
-def _batched(call: Call) -> tuple[list[Any], Callable[[Sequence[Any]], Call]]:
-    """The inputs that have a batch axis, and the call with others in their place."""
-    leaves, structure = jax.tree.flatten((call.args, dict(call.kwargs)))
-    places = [i for i, x in enumerate(leaves) if is_array(x) and x.ndim]
-
-    def with_arrays(arrays: Sequence[Any]) -> Call:
-        new = dict(zip(places, arrays, strict=True))
-        args, kwargs = jax.tree.unflatten(structure, (dict(enumerate(leaves)) | new).values())
-        return dataclasses.replace(call, args=args, kwargs=kwargs)
-
-    return [leaves[i] for i in places], with_arrays
-
-
-def _first_example(call: Call) -> Call:
-    arrays, with_arrays = _batched(call)
-    return with_arrays([x[0] for x in arrays])
-
-
-def _on_each_example(run: Callable[[Call], Result], call: Call) -> Result:
-    arrays, with_arrays = _batched(call)
-    has_returned = False
-    axes: Any = 0, None, 0
-
-    def on_example(arrays: Sequence[Any]) -> Result:
-        nonlocal has_returned
-        index = jax.lax.axis_index("batch")
-        rngs = {name: jax.random.fold_in(key, index) for name, key in call.rngs.items()}
-        result = run(dataclasses.replace(with_arrays(arrays), rngs=rngs))
-        has_returned = True
-        return result
-
-    try:
-        return jax.vmap(on_example, out_axes=Result(*axes), axis_name="batch")(arrays)
-    except ValueError as error:
-        if not has_returned:
-            raise
-        raise UserError(
-            "With per_example, the model's state comes out different for each example. Average "
-            "it over the axis 'batch', as BatchNorm(axis_name='batch') does."
-        ) from error

@@ -1,6 +1,7 @@
 """A Flax NNX instance."""
 
 import collections
+import copy
 import functools
 import math
 from collections.abc import Iterator, Sequence
@@ -11,7 +12,7 @@ import jax
 from flax import nnx, traverse_util
 
 from kauldron_lite._errors import UserError
-from kauldron_lite.external._adapters import Adapters, Dense
+from kauldron_lite.external._adapters import NORMALISED, TIED, Adapters, Dense
 from kauldron_lite.external._layers import LayerCall, Path, Tag, call_layer
 from kauldron_lite.external._style import (
     Call,
@@ -26,6 +27,9 @@ from kauldron_lite.external._style import (
 )
 
 _NOT_KEPT = (nnx.RngState, nnx.Intermediate, nnx.Perturbation)
+_CONTAINERS = (nnx.List, nnx.Dict, nnx.bridge.ToNNX)  # They take any attribute for an element.
+_NORMALISERS = (nnx.SpectralNorm, nnx.WeightNorm)
+_COLLECTIONS = {nnx.BatchStat: "batch_stats", nnx.Cache: "cache"}
 _MODES = ("deterministic", "use_running_average")  # A model may hold a part of itself in one.
 
 
@@ -48,42 +52,53 @@ class NnxStyle(Style):
     def run(self, variables: Variables, call: Call, adapters: Adapters) -> Result:
         model = self.rebuilt(variables)
         if call.is_training:
-            model.train()
+            type(model).train(model)
         tags = {x.tag for _, x in nnx.to_flat_state(self._state) if isinstance(x, nnx.RngKey)}
         rngs = nnx.Rngs(**{name: jax.random.fold_in(x, 1) for name, x in call.rngs.items()})
         keys = {tag: _key_for(tag, index, call) for index, tag in enumerate(sorted(tags))}
         nnx.reseed(model, policy="match_shape", graph=True, **keys)
         for path, layer in _modules(model):
-            if callable(layer):
+            if not isinstance(layer, _CONTAINERS):
                 object.__setattr__(layer, "__class__", _tagged(layer.__class__))
                 layer._layer_tag = Tag.at(path)
             if path in adapters:
                 layer._lora = nnx.Param(adapters[path])
         before = dict(_attributes(model))
-        function = nnx.capture(
-            lambda x: call.of(getattr(x, call.method), rngs=rngs), nnx.Intermediate
-        )
-        output, sown = function(model)
+
+        def make_call(model: nnx.Module) -> Any:
+            for _, module in list(_modules(model)):
+                if isinstance(module, _CONTAINERS):
+                    delattr(module, "__captures__")  # `nnx.capture` has put it on every module.
+            return call.of(getattr(model, call.method), rngs=rngs)
+
+        output, sown = nnx.capture(make_call, nnx.Intermediate)(model)
         _require_unchanged(model, before)
-        values = {tuple(map(str, path)): x.get_value() for path, x in nnx.to_flat_state(sown)}
-        return Result(output, _leaves_of(nnx.state(model, graph=True)).collections, values)
+        state = nnx.state(model, graph=True)
+        written = {path: (x,) for path, x in _values(nnx.filter_state(state, nnx.Intermediate))}
+        return Result(output, _leaves_of(state).collections, written | dict(_values(sown)))
 
     def rebuilt(self, variables: Variables) -> nnx.Module:
         model = nnx.merge(self._graph, self._leaves.filled(variables), copy=True)
-        model.eval()
+        for _, module in _modules(model):  # The user's instance has the same plain containers.
+            plain = {k: x for k, x in vars(module).items() if isinstance(x, list | dict | set)}
+            vars(module).update({name: copy.copy(x) for name, x in plain.items()})
+        type(model).eval(model)
         return model
 
     def dense_layers(self) -> Sequence[Dense]:
-        modules = list(_modules(self._model))
-        uses = collections.Counter(id(x) for _, module in modules for x in vars(module).values())
-        layers = []
-        for path, layer in modules:
+        modules, layers = dict(_modules(self._model)), []
+        uses = collections.Counter(id(x) for part in modules.values() for x in vars(part).values())
+        normalised = [path for path, part in modules.items() if isinstance(part, _NORMALISERS)]
+        for path, layer in modules.items():
             # Only Flax's own method is sure to be the product that an adapter can be merged into.
             is_plain = type(layer).__call__ in (nnx.Linear.__call__, nnx.LinearGeneral.__call__)
             if is_plain and not getattr(layer, "batch_axis", None):
                 ins, outs = map(jax.tree.leaves, (layer.in_features, layer.out_features))
-                stack, is_tied = layer.kernel.shape[: -len(ins + outs)], uses[id(layer.kernel)] > 1
-                layers.append(Dense(path, math.prod(ins), math.prod(outs), stack, is_tied))
+                obstacle = TIED if uses[id(layer.kernel)] > 1 else None
+                if any(path[: len(outer)] == outer for outer in normalised):
+                    obstacle = NORMALISED
+                stack = layer.kernel.shape[: -len(ins + outs)]
+                layers.append(Dense(path, math.prod(ins), math.prod(outs), stack, obstacle))
         return layers
 
 
@@ -100,9 +115,15 @@ def _leaves_of(state: nnx.State) -> Leaves:
             return None
         if isinstance(node, nnx.Param):
             return "params" if is_float(as_array(leaf)) else "constants", *place
-        return "batch_stats" if isinstance(node, nnx.BatchStat) else type(node).__name__, *place
+        known = (name for kind, name in _COLLECTIONS.items() if isinstance(node, kind))
+        return next(known, type(node).__name__), *place
 
     return Leaves(state, key_of)
+
+
+def _values(state: nnx.State) -> Iterator[tuple[Path, Any]]:
+    for path, variable in nnx.to_flat_state(state):
+        yield tuple(map(str, path)), variable.get_value()
 
 
 def _key_for(tag: str, index: int, call: Call) -> jax.Array:
@@ -131,15 +152,21 @@ def _tagged(cls: Any) -> type:
         layer = LayerCall((), cls.__name__, "__call__", run, function, args, kwargs)
         return call_layer(vars(self).get("_layer_tag"), layer)
 
-    tagged = type(cls)(cls.__name__, (cls,), {"__call__": call, "__module__": cls.__module__})
+    def sow(self: Any, variable_type: Any, *args: Any, **kwargs: Any) -> bool:
+        return cls.sow(self, nnx.Intermediate, *args, **kwargs)  # Or another kind would be lost.
+
+    members = {"__module__": cls.__module__, "sow": sow}
+    is_layer = any("__call__" in vars(base) for base in cls.__mro__)
+    tagged = type(cls)(cls.__name__, (cls,), members | ({"__call__": call} if is_layer else {}))
     return tagged
 
 
 def _attributes(model: nnx.Module) -> Iterator[tuple[Path, Any]]:
-    """Every attribute of every module, with its value if that is a plain setting."""
+    """Every attribute of every module, with its value or length if that is plain Python."""
     for path, module in _modules(model):
         for name, value in vars(module).items():
             if name not in _MODES and not name.startswith("__"):
+                value = len(value) if isinstance(value, list | dict | set) else value
                 is_setting = isinstance(value, int | float | str | None)
                 yield (*path, name), repr(value) if is_setting else None
 

@@ -22,7 +22,7 @@ def computing_in(dtype: str, param_dtype: str | None) -> contextlib.AbstractCont
     return _types((dtype, param_dtype))
 
 
-def widened(params: Params) -> Params:
+def in_full_width(params: Params) -> Params:
     """In float32, if the run keeps them in a type of its own choosing."""
     return params if _types.value[1] is None else jax.tree.map(jnp.float32, params)
 

@@ -55,7 +55,7 @@ class Call:
             raise UserError(
                 f"The model's inputs do not fit {self.method}({', '.join(signature.parameters)}): "
                 f"{error}. ExternalModule's `keys` name the inputs, and its `train_kwarg_name` a "
-                "flag for training."
+                "flag for training. Arguments named `key`, `rngs` and `state` are filled in."
             ) from None
         return function(*args, **kwargs, **self.kwargs)
 

@@ -78,7 +78,7 @@ class Lora(Wrapper):
         if not any(map(is_adapter, paths)):
             layers = [x.rpartition(".")[0] for x in paths if x.endswith((".kernel", ".weight"))]
             raise UserError(
-                f"Lora.layers={self.layers!r} matches the whole path of no Dense or DenseGeneral "
+                f"Lora.layers={self.layers!r} matches the whole path of no Dense or Linear "
                 f"layer. {explain_layers(self.model) or suggest(self.layers, layers)}"
             )
         return output
@@ -110,10 +110,10 @@ class Lora(Wrapper):
         path = ".".join((*owner.path, *layer.path)[len(self.path) :])
         if not re.fullmatch(self.layers, path):
             return None
-        if layer.is_tied:
+        if layer.obstacle:
             raise UserError(
-                f"The weight of {path} is tied to another, so an adapter could not be merged into "
-                "it. Leave it out of Lora.layers."
+                f"The weight of {path} is {layer.obstacle}, so an adapter could not be merged "
+                "into it. Leave it out of Lora.layers."
             )
         scope: Any = owner.scope
         for name in layer.path:

@@ -18,6 +18,7 @@ from kauldron_lite._errors import (
     require_sizes,
     require_within,
 )
+from kauldron_lite.external import as_module
 from kauldron_lite.metrics import arrays
 from kauldron_lite.nn import Wrapper, set_train_property
 
@@ -66,6 +67,7 @@ class Sampler(nn.Module):
     pad_token: int = dataclasses.field(default=0, kw_only=True)
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "model", as_module(self.model, "Sampler.model"))
         require_count("Sampler.num_tokens", self.num_tokens)
         require_optional_counts(self, "top_k")
         if not self.temperature >= 0:

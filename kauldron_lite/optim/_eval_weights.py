@@ -12,7 +12,7 @@ from kauldron_lite._types import Params, PyTree
 from kauldron_lite.optim._lookahead import SlowWeightsState
 from kauldron_lite.optim._masks import is_masked
 from kauldron_lite.optim._states import states_in
-from kauldron_lite.state import TrainState
+from kauldron_lite.state import TrainState, has_other_params
 
 # For each such optimizer's state, the field that holds its other weights.
 _FIELDS: dict[type, str] = {
@@ -38,29 +38,35 @@ def with_eval_weights(state: TrainState) -> TrainState:
     """`state` with the weights that its optimizer prescribes for evaluation, not to train on.
 
     Those are lookahead's slow weights, the average of a schedule-free optimizer, and SAM's
-    weights without its perturbation. A second call changes nothing.
+    weights without its perturbation. Weights that someone has put in with `replace` stay.
     """
-    if not (holders := _holders(getattr(state, "opt_state", None))):
+    if not (holders := _holders(getattr(state, "opt_state", None))) or has_other_params(state):
         return state
-    return state.replace(params=_chosen(holders, state.params), opt_state=_emptied(state.opt_state))
+    params = _chosen(holders, state.params)
+    return state.replace(opt_state=_holding(params, state.opt_state)).replace(params=params)
 
 
 def _holders(opt_state: PyTree) -> list[Any]:
     """The states that hold other weights, the outer ones first."""
-    found = []
-    for node in states_in(opt_state, _KINDS):
-        is_holder = getattr(node, _FIELDS[type(node)]) is not None
-        found += [node] * is_holder + _holders(tuple(node))
-    return found
+    return [x for node in states_in(opt_state, _KINDS) for x in (node, *_holders(tuple(node)))]
 
 
-def _emptied(opt_state: PyTree) -> PyTree:
-    def empty(node: Any) -> Any:
+def _holding(params: Params, opt_state: PyTree) -> PyTree:
+    """With these as its other weights too, so that whoever averages again gets the same."""
+
+    def hold(node: Any) -> Any:
         if not isinstance(node, _KINDS):
             return node
-        return type(node)(*_emptied(tuple(node)))._replace(**{_FIELDS[type(node)]: None})
+        name, node = _FIELDS[type(node)], type(node)(*_holding(params, tuple(node)))
+        held = jax.tree.map(
+            lambda old, new: old if is_masked(old) else new.astype(old.dtype),
+            getattr(node, name),
+            params,
+            is_leaf=is_masked,
+        )
+        return node._replace(**{name: held})
 
-    return jax.tree.map(empty, opt_state, is_leaf=lambda node: isinstance(node, _KINDS))
+    return jax.tree.map(hold, opt_state, is_leaf=lambda node: isinstance(node, _KINDS))
 
 
 @jax.jit

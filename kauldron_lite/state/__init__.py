@@ -8,6 +8,7 @@ from kauldron_lite.state._context import Context
 from kauldron_lite.state._rngs import RngStream, RngStreams
 from kauldron_lite.state._train_state import InitTransform, NoopTransform, TrainState
 from kauldron_lite.state._train_state import LossScale as LossScale
+from kauldron_lite.state._train_state import has_other_params as has_other_params
 from kauldron_lite.state._train_state import progress_of as progress_of
 from kauldron_lite.state._train_state import with_progress as with_progress
 

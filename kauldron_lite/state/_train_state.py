@@ -31,7 +31,7 @@ class LossScale:
     jax.tree_util.register_dataclass,
     data_fields=["step", "params", "collections", "opt_state", "loss_scale"],
     meta_fields=[],
-    drop_fields=["_progress"],
+    drop_fields=["_progress", "_has_other_params"],
 )
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainState:
@@ -52,9 +52,12 @@ class TrainState:
     loss_scale: LossScale | None = None
     # The rest of the run's snapshot, for `train(state=...)`. It is no part of the pytree.
     _progress: Any = dataclasses.field(default=None, repr=False, compare=False)
+    _has_other_params: bool = dataclasses.field(default=False, repr=False, compare=False)
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed."""
+        if "params" in changes or "opt_state" in changes:
+            changes["_has_other_params"] = "opt_state" not in changes
         return dataclasses.replace(self, **changes)
 
     def _repr_html_(self) -> str:
@@ -72,6 +75,11 @@ def with_progress(state: TrainState, progress: Any) -> TrainState:
 def progress_of(state: TrainState) -> Any:
     """What `with_progress` was given, or None."""
     return state._progress
+
+
+def has_other_params(state: TrainState) -> bool:
+    """Whether its weights were put in place of those that its optimizer was training."""
+    return state._has_other_params
 
 
 class InitTransform(abc.ABC):

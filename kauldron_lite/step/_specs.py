@@ -19,6 +19,7 @@ from kauldron_lite.data import (
     require_batch_size,
     without_text,
 )
+from kauldron_lite.external import warn_of_bare_instances
 from kauldron_lite.nn import loading_nothing
 from kauldron_lite.optim import is_half
 from kauldron_lite.state import AuxiliariesState, Context, TrainState, by_tag
@@ -71,11 +72,18 @@ def require_losses(step: TrainStep) -> None:
 
 
 def warn_of_lost_updates(step: TrainStep, state: TrainState) -> None:
-    """Warns of a loss that reads only the data, and of trained weights that round coarsely."""
+    """Warns of a loss that reads only the data, and of weights that will not train as meant."""
     for tag, loss in by_tag("losses", step.aux.losses).items():
         keys = set(jax.tree.leaves(kontext.get_keypaths(loss))) - {"step"}
         if keys and all(re.match(r"batch\b", str(key)) for key in keys):
             _log.warning("%s reads only the batch, so it trains nothing. Give it `preds`.", tag)
+    warn_of_bare_instances(step.model)
+    if any(jnp.issubdtype(x.dtype, jnp.complexfloating) for x in jax.tree.leaves(state.params)):
+        _log.warning(
+            "The model has complex weights, whose imaginary parts go uphill unless the optimizer "
+            "conjugates the gradients. Start its chain with "
+            "optax.stateless_with_tree_map(lambda grad, _: grad.conj())."
+        )
     if not any(map(is_half, jax.tree.leaves(state.params))):
         return
     is_trained = kontext.flatten_with_path(trained_weights(step, state), prefix="params")

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,7 +16,7 @@ from kauldron_lite.checkpoints import PartialKauldronLoader, saved_names
 from kauldron_lite.data import Classes, Pipeline
 from kauldron_lite.evals import check_evaluators, need_optimizer, scalars_of
 from kauldron_lite.loop import DESCRIPTION_MARK, Workdir, report_evaluation
-from kauldron_lite.optim import may_have_eval_weights
+from kauldron_lite.optim import has_eval_weights, may_have_eval_weights
 from kauldron_lite.sharding import warn_of_cpu_fallback
 from kauldron_lite.state import AuxiliariesState, TrainState
 from kauldron_lite.train._classes import check_evaluated_classes
@@ -65,11 +66,6 @@ def eval_only_fields(given: dict[str, Any]) -> dict[str, Any]:
                         f"Cannot rebuild the {name} of the run in {source}. {error}\n"
                         f"Pass {name}=, or in an eval-only config set cfg.{name}."
                     ) from None
-    if (fields | given)["optimizer"] is None and may_have_eval_weights(saved_names(source)):
-        raise UserError(
-            f"The optimizer of the run in {source} may hold the weights to evaluate, and cannot be "
-            "rebuilt. Pass optimizer=, or in an eval-only config set cfg.optimizer."
-        )
     setup = dataclasses.replace(given.get("setup", Setup()), eval_only=True)
     return fields | given | {"setup": setup}
 
@@ -110,6 +106,16 @@ def source_of(trainer: Experiment) -> epath.Path:
     return source
 
 
+def warn_of_training_weights(source: epath.Path, specs: TrainState) -> None:
+    """Warns if the run's optimizer had weights of its own to evaluate, and this one has none."""
+    if not has_eval_weights(specs.opt_state) and may_have_eval_weights(saved_names(source)):
+        logging.getLogger(__name__).warning(
+            "The optimizer of the run in %s may hold the weights to evaluate. Without it, these "
+            "are the weights of training. Pass it as optimizer=, or as cfg.optimizer.",
+            source,
+        )
+
+
 def evaluate_once(trainer: Experiment) -> tuple[TrainState, AuxiliariesState]:
     """Runs every evaluator on the other run's latest checkpoint."""
     if not trainer.evals:
@@ -119,6 +125,7 @@ def evaluate_once(trainer: Experiment) -> tuple[TrainState, AuxiliariesState]:
     check_evaluated_classes(trainer, trainer.evals)
     check_evaluators(trainer.evals, trainer.state_specs)
     source, workdir, specs = source_of(trainer), Workdir(trainer.workdir), trainer.state_specs
+    warn_of_training_weights(source, specs)
     state = trainer.init_state(skip_optimizer=True)
     step = int(state.step)
     if need_optimizer(trainer.evals, specs) and jax.tree.leaves(specs.opt_state):

@@ -314,3 +314,92 @@ def test_an_abstract_model_is_refused_where_its_weights_are_needed():
     model = ExternalModule(nnx.eval_shape(lambda: nnx.Linear(4, 3, rngs=nnx.Rngs(0))))
     with pytest.raises(UserError, match=r"holds no value for `params\.bias`"):
         trainer_of(model).init_state()
+
+
+class Block(nnx.Module):
+    def __init__(self, key):
+        self.mlp = nnx.Sequential(nnx.Linear(4, 4, rngs=nnx.Rngs(key)), jnp.tanh)
+
+
+class Extra(nnx.Variable):
+    pass
+
+
+class Containers(nnx.Module):
+    def __init__(self):
+        self.blocks = nnx.vmap(Block)(jax.random.split(KEY))
+        self.heads = nnx.Dict({name: nnx.Linear(4, 3, rngs=nnx.Rngs(0)) for name in "ab"})
+        self.last, self.train = nnx.Intermediate(0.0), True
+
+    def __call__(self, x):
+        scan = nnx.scan(lambda x, block: block.mlp(x), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
+        self.last.set_value(h := scan(x, self.blocks))
+        return sum(head(h) for head in self.heads.values()) / len(self.heads)
+
+
+class Sowing(nnx.Module):
+    def __call__(self, x):
+        self.sow(Extra, "same", x)
+        return x
+
+
+def test_nnx_containers_and_every_kind_of_intermediate_work():
+    expected = (model := Containers())(X)
+    toys.assert_close(first_forward(ExternalModule(Containers())), expected)
+    last = first_forward(ExternalModule(Containers()), "interms.last[0]")
+    toys.assert_close(last, model.last.get_value())
+    toys.assert_close(first_forward(ExternalModule(Sowing()), "interms.same[0]"), X)
+
+
+def test_a_linen_module_inside_an_nnx_one_runs():
+    model = nnx.bridge.ToNNX(nn.Dense(3), rngs=nnx.Rngs(0)).lazy_init(X)
+    toys.assert_close(first_forward(ExternalModule(model)), model(X))
+
+
+class Remembering(nnx.Module):
+    def __init__(self):
+        self.seen = []
+
+    def __call__(self, x):
+        self.seen.append(x)
+        return x
+
+
+def test_a_list_that_grows_is_named_and_the_users_stays_empty():
+    with pytest.raises(UserError, match="it sets `seen`"):
+        trainer_of(ExternalModule(model := Remembering())).check()
+    assert model.seen == []
+
+
+class Inferring(eqx.Module):
+    dropout: eqx.nn.Dropout
+
+    def inference(self, x, key):
+        return self.dropout(x, key=key)
+
+    __call__ = inference
+
+
+def test_a_method_may_be_named_inference():
+    toys.assert_close(first_forward(ExternalModule(Inferring(eqx.nn.Dropout(0.5)))), X)
+
+
+def test_layers_that_a_call_stacks_are_watched_as_the_first():
+    model = Stacking([eqx.nn.Linear(4, 4, key=key) for key in jax.random.split(KEY)])
+    trainer = trainer_of(ExternalModule(model, per_example=True))
+    assert list(kd.inspect.get_colab_model_overview(trainer)["Path"]) == ["", "layers.0"]
+
+
+@pytest.mark.parametrize("style", ["equinox", "nnx"])
+def test_lora_refuses_a_normalised_weight(style):
+    if style == "nnx":
+        model = nnx.WeightNorm(nnx.Linear(4, 3, rngs=nnx.Rngs(0)), rngs=nnx.Rngs(0))
+    else:
+        model = eqx.nn.WeightNorm(eqx.nn.Linear(4, 3, key=KEY))
+    with pytest.raises(UserError, match="is normalised before each call"):
+        trainer_of(kd.nn.Lora(ExternalModule(model, per_example=True), layers="layer.*")).check()
+
+
+def test_an_instance_that_a_linen_module_holds_bare_is_pointed_out(caplog):
+    trainer_of(Distilling(Tied())).check()
+    assert "Distilling.teacher holds a bare Tied" in caplog.text

@@ -152,3 +152,12 @@ def test_a_method_that_functions_lack_is_refused_with_a_way_around():
     )
     with pytest.raises(UserError, match=r"no 'encode'.*subclass of Functional"):
         trainer_of(functions(lambda params, x: x), evals={"codes": evaluator}).check()
+
+
+def test_complex_weights_get_a_warning_whose_remedy_works(capsys):
+    model = functions(lambda p, x: abs(p["w"] - 1j) ** 2, lambda *_: {"w": jnp.complex64(0)})
+    conjugate = optax.stateless_with_tree_map(lambda grad, _: grad.conj())
+    optimizer = optax.chain(conjugate, optax.sgd(0.5))
+    state, _ = trainer_of(model, optimizer=optimizer, num_train_steps=1).train()
+    toys.assert_close(state.params["w"], 1j)
+    assert "complex weights" in "".join(capsys.readouterr())

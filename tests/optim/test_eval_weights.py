@@ -13,7 +13,6 @@ from optax import contrib
 from safetensors.numpy import load_file
 
 from kauldron_lite import kd
-from kauldron_lite._errors import UserError
 from tests import toys
 
 ONES = toys.pipeline({"x": np.ones(1, np.float32)}, 1)
@@ -75,8 +74,12 @@ def test_everything_that_looks_at_the_model_gets_them(name, tmp_path, caplog):
         load_file(tmp_path / "out/model.safetensors")["w"],
     ]
     np.testing.assert_allclose(found, evaluated, atol=1e-6)
-    with pytest.raises(UserError, match=r"may hold the weights to evaluate.*Pass optimizer="):
-        kd.export.load(run, **given)
+    for other in {}, {"optimizer": optax.sgd(1.0)}:
+        caplog.clear()
+        assert kd.export.load(run, **given, **other).state.params["w"] == state.params["w"]
+        assert "may hold the weights to evaluate" in caplog.text
+    swapped = state.replace(params={"w": np.float32(7)})
+    assert kd.export.TrainedModel(trainer, swapped).state.params["w"] == 7
 
 
 @pytest.mark.parametrize("name", ["lookahead", "schedule_free"])
@@ -120,3 +123,14 @@ def test_lookahead_keeps_16_bit_weights_slow_in_float32_and_follows_an_injected_
     state, _ = trainer(3.0, 2).train()
     assert (state.opt_state.slow["w"], state.opt_state.slow["w"].dtype) == (-1, np.float32)
     assert kd.export.TrainedModel(trainer(3.0, 2), state).state.params["w"].dtype == "bfloat16"
+
+
+def test_a_program_that_averages_by_itself_gets_the_same():
+    trainer = toys.scalar_trainer([1, 2, 3], optimizer=SCHEDULE_FREE, num_train_steps=3)
+    state, _ = trainer.train()
+    average = optax.contrib.schedule_free_eval_params
+    evaluated = kd.export.TrainedModel(trainer, state).state
+    assert evaluated.params["w"] != state.params["w"]
+    toys.assert_close(
+        average(evaluated.opt_state, evaluated.params), average(state.opt_state, state.params)
+    )
