@@ -20,10 +20,16 @@ def fetch(source: Source, patterns: Sequence[str], revision: str | None = None) 
     if not isinstance(source, str) or source.startswith((".", "/", "~")) or folder.exists():
         raise UserError(f"{source} is not a folder.")
     hub = import_extra("huggingface_hub", extra="pretrained")
+
+    class Bar(hub.utils.tqdm):  # type: ignore[name-defined]
+        """Shows only for a real download, and not for each look into the cache."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"delay": 2})
+
     try:
-        found = hub.snapshot_download(
-            source, revision=revision, allow_patterns=list(patterns), ignore_patterns="*/*"
-        )
+        files = {"allow_patterns": list(patterns), "ignore_patterns": "*/*"}
+        found = hub.snapshot_download(source, revision=revision, tqdm_class=Bar, **files)
     except hub.errors.GatedRepoError as error:
         raise UserError(
             f"{source!r} is a gated model. Accept its terms on its page of the Hugging Face Hub, "

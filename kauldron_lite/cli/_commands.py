@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kauldron_lite._errors import require_count
+from kauldron_lite.cli._chat import add_chat_flags, chat
 from kauldron_lite.cli._check import add_check_flags, check
 from kauldron_lite.cli._compare import add_compare_flags, compare
 from kauldron_lite.cli._config_flags import add_config_flags, load_trainer, names, resolve_trainer
@@ -25,6 +26,7 @@ def add_commands(commands: Any) -> None:
     add_check_flags(add("check", check))
     add_compare_flags(add("compare", compare))
     add_export_flags(add("export", export))
+    add_chat_flags(add("chat", chat))
 
     evaluate = add("eval", _evaluate)
     add_config_flags(evaluate)

@@ -1,5 +1,6 @@
 """Architectures with their weight layouts, LoRA and generation. They are public as `kd.nn.*`."""
 
+from kauldron_lite.models._chatbot import Chatbot as Chatbot
 from kauldron_lite.models._classifiers import ConvNet as ConvNet
 from kauldron_lite.models._classifiers import Mlp as Mlp
 from kauldron_lite.models._gpt2 import Gpt2 as Gpt2

@@ -65,7 +65,7 @@ class Decoder(Preloaded):
         """The `logits`, and the `hidden` states and `head` whose product they are.
 
         Args:
-            tokens: Integers `[batch, length]`.
+            tokens: Integers `[batch, length]`, or `[batch, n, length]` for groups such as pairs.
             segment_ids: Of that shape too. Each run of one number is a text of its own.
             batch: If it has `segment_ids`, they are used. The trainer passes it.
             start: How many tokens came before, in every row or in each.
@@ -75,6 +75,10 @@ class Decoder(Preloaded):
         if batch is not None:
             segment_ids = kontext.get_by_path(batch, "segment_ids", None)
         self._check(tokens, segment_ids, cache_size)
+        shape = tokens.shape
+        tokens, segment_ids = jax.tree.map(
+            lambda x: x.reshape(-1, shape[-1]), (tokens, segment_ids)
+        )
         positions = slots_from(start, tokens.shape[1])
         is_known = (tokens >= 0) & (tokens < arch.vocab_size)
         if cache_size:
@@ -105,7 +109,7 @@ class Decoder(Preloaded):
         ropes = np.array([kinds.index(kind) for kind in arch.frequencies], np.int32)
         x, _ = layers(x, Places(start, positions, turns_at(positions, kinds)), windows, ropes)
 
-        hidden = make_norm(arch, dtype, arch.name("norm"))(split_by_row(x))
+        hidden = make_norm(arch, dtype, arch.name("norm"))(split_by_row(x)).reshape(*shape, -1)
         head = embed if arch.tied_head else self._table(arch.vocab_size, "lm_head")
         logits = head.attend(hidden)
         return {"logits": logits, "hidden": hidden, "head": head.embedding}
@@ -137,8 +141,8 @@ class Decoder(Preloaded):
 
     @nn.nowrap
     def _check(self, tokens: Any, segment_ids: Any, cache_size: int) -> None:
-        arch, name = self.arch, self.origin.source
-        if tokens.ndim != 2 or not jnp.issubdtype(tokens.dtype, jnp.integer):
+        arch, name, ranks = self.arch, self.origin.source, (2,) if cache_size else (2, 3)
+        if tokens.ndim not in ranks or not jnp.issubdtype(tokens.dtype, jnp.integer):
             shape = f"{tokens.dtype}{list(tokens.shape)}"
             raise UserError(f"{name} takes integers [batch, length], not {shape}.")
         if segment_ids is not None and segment_ids.shape != tokens.shape:
@@ -146,7 +150,7 @@ class Decoder(Preloaded):
             raise UserError(f"The segment_ids of {name} are {shapes}. They must be alike.")
         if segment_ids is not None and cache_size:
             raise UserError("A cache holds one text a row, so it takes no segment_ids.")
-        if arch.is_gpt2 and (length := max(tokens.shape[1], cache_size)) > arch.max_positions:
+        if arch.is_gpt2 and (length := max(tokens.shape[-1], cache_size)) > arch.max_positions:
             raise UserError(f"{length} tokens are more than the {arch.max_positions} of {name}.")
         if not isinstance(tokens, jax.core.Tracer):
             values = np.asarray(tokens)

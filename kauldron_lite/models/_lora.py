@@ -1,12 +1,13 @@
 """Low-rank adapters on the dense layers of a model that knows nothing of them."""
 
+import dataclasses
 import inspect
 import json
 import logging
 import math
 import pathlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -24,6 +25,7 @@ from kauldron_lite.nn import Preloaded, Wrapper, is_adapter, set_train_property
 _log = logging.getLogger(__name__)
 _DENSE_CALLS = (inspect.unwrap(nn.Dense.__call__), inspect.unwrap(nn.DenseGeneral.__call__))
 _OWN_LAYOUTS = ("adapters", "merged")
+_STATE = nn.DenyList("params")
 
 # Part of JAX's cache keys, so that an `nn.jit` layer reuses no trace made without these adapters.
 _active = jax.make_user_context(default_value=None)
@@ -39,11 +41,14 @@ class Lora(Wrapper):
         model: Its keys are the wrapper's.
         layers: A regular expression for the whole dotted path of a `Dense` or `DenseGeneral`,
             or of a `Linear` or `LinearGeneral` in NNX and Equinox.
+        with_reference: Adds `preds.reference`, which is what `model` gives without the adapters.
+            It has no gradient, changes no collection, and costs nothing unless something reads it.
     """
 
     layers: str
     rank: int = 8
     alpha: float = 16.0
+    with_reference: bool = dataclasses.field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         require_count("Lora.rank", self.rank)
@@ -71,7 +76,7 @@ class Lora(Wrapper):
             return PeftLora(model, **adapters.settings(), adapters=adapters)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        model = self._bound_model()
+        model, before = self._bound_model(), self._snapshot()
         with _active((self.layers, self.rank, self.alpha)), nn.intercept_methods(self._adapt):
             output = model(*args, **kwargs)
         paths = _by_path(self.variables.get("params", {}))
@@ -81,11 +86,29 @@ class Lora(Wrapper):
                 f"Lora.layers={self.layers!r} matches the whole path of no Dense or Linear "
                 f"layer. {explain_layers(self.model) or suggest(self.layers, layers)}"
             )
-        return output
+        if not self.with_reference:
+            return output
+        if not isinstance(output, Mapping) or "reference" in output:
+            raise UserError("Lora.with_reference needs a model that gives a dict without that key.")
+        return {**output, "reference": self._reference(before, *args, **kwargs)}
 
     def without_adapters(self, *args: Any, **kwargs: Any) -> Any:
         """What `model` alone gives, from the same weights: a reference with no second copy."""
         return self._bound_model()(*args, **kwargs)
+
+    @nn.nowrap
+    def _snapshot(self) -> Any:
+        """The variables in dicts of their own, if the reference needs them as they are now."""
+        is_needed = self.with_reference and not self.is_initializing()
+        return jax.tree.map(lambda x: x, dict(self.variables)) if is_needed else None
+
+    @nn.nowrap
+    def _reference(self, variables: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """In evaluation mode. What it writes, to a cache for instance, is thrown away."""
+        variables = jax.lax.stop_gradient(variables or dict(self.variables))
+        with set_train_property(False):
+            output, _ = self.model.clone().apply(variables, *args, mutable=_STATE, **kwargs)
+        return jax.lax.stop_gradient(output)
 
     @nn.nowrap
     def _bound_model(self) -> nn.Module:

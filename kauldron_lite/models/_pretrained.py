@@ -32,7 +32,7 @@ def from_pretrained(
 
     Args:
         source: A folder, or the name of a model on the Hugging Face Hub.
-        tokens: The key of the integers `[batch, length]`.
+        tokens: The key of the integers `[batch, length]` or `[batch, n, length]`.
         segment_ids: The key of the numbers that keep the texts in a row apart, or None. By
             default `batch.segment_ids`, if the batch has that field.
         dtype: The type of the weights. The trainer's `precision` is that of the products.

@@ -1,6 +1,7 @@
 """Text from a language model."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -86,6 +87,8 @@ class Sampler(nn.Module):
         self, prompt: jax.Array, prompt_lengths: jax.Array | None = None
     ) -> dict[str, jax.Array]:
         _check(prompt, prompt_lengths)
+        if self.is_initializing() and not self.variables:
+            self._initialize(prompt)
         model, weights = self.model.clone(), jax.lax.stop_gradient(dict(self.variables))
         rng = self.make_rng("sample") if self.has_rng("sample") else jax.random.key(0)
         (batch, width), is_ragged = prompt.shape, prompt_lengths is not None
@@ -132,10 +135,18 @@ class Sampler(nn.Module):
         }
 
     @nn.nowrap
+    def _initialize(self, prompt: jax.Array) -> None:
+        """So that `init` gives the model's own variables, as an `OnPolicyPipeline` needs."""
+        init = functools.partial(self.model.clone().init, start=0, cache_size=prompt.shape[1])
+        with set_train_property(False):
+            variables = init(self.make_rng("params"), prompt)
+        for collection in variables.keys() - {"cache"}:
+            for name, value in variables[collection].items():
+                self.put_variable(collection, name, value)
+
+    @nn.nowrap
     def _stops(self, vocab_size: int) -> jax.Array:
-        model, stops = self.model, self.stop_tokens
-        while isinstance(model, Wrapper):
-            model = model.model
+        model, stops = unwrapped(self.model), self.stop_tokens
         if stops and max(stops) >= vocab_size:
             raise UserError(f"The stop token {max(stops)} is past the vocabulary of {vocab_size}.")
         return jnp.array(getattr(model, "stop_tokens", ()) if stops is None else stops, jnp.int32)
@@ -170,6 +181,13 @@ class Sampler(nn.Module):
 
         least = jax.lax.fori_loop(0, 31, refine, jnp.zeros_like(bits[:, :1]))
         return jnp.where(bits >= least, logits, -jnp.inf)
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model under any `Lora`."""
+    while isinstance(model, Wrapper):
+        model = model.model
+    return model
 
 
 def _check(prompt: Any, lengths: Any) -> None:

@@ -21,6 +21,7 @@ from kauldron_lite.nn._preloaded import loading_nothing as loading_nothing
 from kauldron_lite.nn._preloaded import with_loaded as with_loaded
 
 __all__ = [
+    "Chatbot",
     "ConvNet",
     "Detokenize",
     "Dropout",

@@ -2,6 +2,7 @@
 
 from kauldron_lite._errors import explain_missing_names
 from kauldron_lite.data.loaders._chat import Chat
+from kauldron_lite.data.loaders._chat_template import ChatTemplate as ChatTemplate
 from kauldron_lite.data.loaders._image_folder import ImageFolder
 from kauldron_lite.data.loaders._npz import Npz
 from kauldron_lite.data.loaders._small_images import Digits, FashionMnist

@@ -7,6 +7,8 @@ import functools
 import os
 import pathlib
 import stat
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +24,7 @@ from kauldron_lite._errors import (
 from kauldron_lite._hub import Source, fetch
 from kauldron_lite.data.loaders import _corpus
 from kauldron_lite.data.loaders._chat_template import FILES
+from kauldron_lite.data.loaders._conversations import conversations_of, read_records
 from kauldron_lite.data.loaders._files import MAX_BYTES, PathLike, reading, require_size, warn_about
 
 _FIELDS = {"inputs": np.int32, "targets": np.int32, "mask": np.bool_, "segment_ids": np.int32}
@@ -91,6 +94,18 @@ class Chat:
                 columns[name][index] = values
         return columns
 
+    def prompts(self) -> Iterator[dict[str, Any]]:
+        """The split's prompts in the file's order, each once, as `kd.nn.Chatbot` takes them."""
+        rows = self._streamed if "_streamed" in vars(self) else self._load(cache=None, warn=False)
+        unseen = set(rows.corpus.prompts[rows.members].tolist())
+        with reading(self.path) as file:
+            for _, record in read_records(file, self.encoding, self.max_bytes):
+                conversation, *_ = conversations_of(record, pairs=self.pairs)
+                messages, digest = _corpus.prompt_of(conversation, pairs=self.pairs)
+                if messages and (number := int.from_bytes(digest)) in unseen:
+                    unseen.remove(number)
+                    yield {"messages": messages, "tools": conversation.tools}
+
     def __len__(self) -> int:
         return len(self._streamed)
 
@@ -105,7 +120,7 @@ class Chat:
         default = self.cache_dir or import_extra("pooch", extra="grain").os_cache("kauldron_lite")
         return self._load(cache=pathlib.Path(default).expanduser().absolute() / "chats")
 
-    def _load(self, cache: pathlib.Path | None) -> "_Rows":
+    def _load(self, cache: pathlib.Path | None, *, warn: bool = True) -> "_Rows":
         with reading(self.path) as file:
             if not stat.S_ISREG(file.stat().st_mode):
                 raise UserError("It must be a file, not a folder or a pipe: it is read twice.")
@@ -124,7 +139,7 @@ class Chat:
                 corpus = _corpus.on_disk(recipe, cache)
             else:
                 corpus = _corpus.in_memory(recipe, recipe.digest())
-            for note in corpus.notes:
+            for note in corpus.notes if warn else ():
                 warn_about(self.path)(note)
             members = self._in_split(corpus.prompts)
         row_of = np.arange(len(members))

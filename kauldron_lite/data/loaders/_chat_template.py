@@ -4,13 +4,13 @@ import os
 import pathlib
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from kauldron_lite._errors import UserError, brief
-from kauldron_lite._hub import import_transformers, read_json
-from kauldron_lite.data.loaders._conversations import Conversation, Message
+from kauldron_lite._hub import Source, fetch, import_transformers, read_json
+from kauldron_lite.data.loaders._conversations import Conversation, Message, as_prompt
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 FILES = (
@@ -73,11 +73,15 @@ class ChatTemplate:
         markers = "|".join(map(re.escape, filter(None, [*added, self.ending])))
         self._marker = re.compile(rf"\s*(?:{markers})" if self.ending or added else "")
 
+    @classmethod
+    def of(cls, source: Source, revision: str | None, template: str | None) -> Self:
+        """That of a folder, or of a model on the Hub."""
+        return cls(fetch(source, FILES, revision), template)
+
     def render(self, conversation: Conversation) -> Rendered:
         """The text that `apply_chat_template` gives, with the answers to learn from."""
         text = self._text(conversation.messages, conversation.tools)
-        if found := re.search(f"[\ud800-\udfff{_PROBE}]", text):
-            raise UserError(f"It holds {found[0]!a}, which is no character, or half of one.")
+        _require_characters(text)
         return Rendered(text, [self._span(conversation, i, text) for i in conversation.answers])
 
     def encode(self, batch: Sequence[Rendered]) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -96,6 +100,22 @@ class ChatTemplate:
                 mask |= np.maximum(starts, start) < np.minimum(ends, end)
             results.append((np.array(tokens, np.int32), mask))
         return results
+
+    def encode_prompt(self, prompt: Any) -> list[int]:
+        """The tokens up to where the assistant starts to answer."""
+        text = self._text(*as_prompt(prompt), add_generation_prompt=True)
+        _require_characters(text)
+        return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """The text, without special tokens."""
+        return self._tokenizer.backend_tokenizer.decode(list(tokens), skip_special_tokens=True)
+
+    @property
+    def stop_tokens(self) -> list[int]:
+        """The token that ends the assistant's turn, if it is no ordinary text."""
+        first = self._tokenizer.encode(self.ending, add_special_tokens=False)[:1]
+        return [token for token in first if token in self._tokenizer.added_tokens_decoder]
 
     def token_name(self, token: int) -> str:
         """How the vocabulary spells a token."""
@@ -136,3 +156,8 @@ class ChatTemplate:
             )
         except Exception as error:  # A template can raise what any Python expression can.
             raise UserError(f"The chat template fails: {error}") from None
+
+
+def _require_characters(text: str) -> None:
+    if found := re.search(f"[\ud800-\udfff{_PROBE}]", text):
+        raise UserError(f"It holds {found[0]!a}, which is no character, or half of one.")

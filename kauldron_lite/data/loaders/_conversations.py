@@ -76,6 +76,17 @@ def conversations_of(record: Any, *, pairs: bool) -> list[Conversation]:
     ]
 
 
+def as_prompt(given: Any) -> tuple[list[Message], list[Any] | None]:
+    """The messages and tools of a user's text, a list of messages, or a record with `messages`."""
+    record = given if isinstance(given, dict) else {"messages": given}
+    if "messages" not in record:
+        raise UserError(f"It needs 'messages', but has {brief(list(record))}.")
+    messages = _messages(record, "messages", "user")
+    if messages[-1]["role"] == "assistant":
+        raise UserError("It ends with the assistant's turn, so there is nothing to answer.")
+    return messages, record.get("tools") or None
+
+
 def _is_learnt(message: Message) -> bool:
     return message["role"] == "assistant" and message.get("weight", 1) == 1
 

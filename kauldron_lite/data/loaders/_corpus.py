@@ -18,7 +18,12 @@ from etils import epath
 from kauldron_lite._errors import UserError, located
 from kauldron_lite._files import replace_file
 from kauldron_lite.data.loaders._chat_template import FILES, ChatTemplate, Rendered
-from kauldron_lite.data.loaders._conversations import Conversation, conversations_of, read_records
+from kauldron_lite.data.loaders._conversations import (
+    Conversation,
+    Message,
+    conversations_of,
+    read_records,
+)
 from kauldron_lite.data.loaders._files import require_size
 
 _CACHE_FORMAT = 1  # Raise it when the same file and settings would give other tokens.
@@ -193,10 +198,14 @@ def _render_all(
         report.total += 1
         if not all(map(_is_all_written, conversations, texts)):
             report.add("ignored", line)
-        messages, answers, _ = conversations[0]
-        prompt = messages[: (min if recipe.pairs else max)(answers, default=0)]
-        said = json.dumps([(message["role"], message["content"]) for message in prompt])
-        yield line, hashlib.sha256(said.encode()).digest()[:8], texts
+        yield line, prompt_of(conversations[0], pairs=recipe.pairs)[1], texts
+
+
+def prompt_of(conversation: Conversation, *, pairs: bool) -> tuple[list[Message], bytes]:
+    """The messages before the last answer, or before a pair's first, and their hash."""
+    prompt = conversation.messages[: (min if pairs else max)(conversation.answers, default=0)]
+    said = json.dumps([(message["role"], message["content"]) for message in prompt])
+    return prompt, hashlib.sha256(said.encode()).digest()[:8]
 
 
 def _is_all_written(conversation: Conversation, rendered: Rendered) -> bool:

@@ -2,7 +2,12 @@
 
 import json
 
+import jax
+import numpy as np
 import tokenizers
+from safetensors import numpy as safetensors
+
+from kauldron_lite import kd
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SPECIAL = ["<s>", "</s>", "<|im_start|>", "<|im_end|>", "<|head|>", "<|/head|>", "<|eot|>"]
@@ -67,6 +72,22 @@ def save_tokenizer(folder, template=TEMPLATES["chatml"], vocab_size=512, **setti
     settings = defaults | {"bos_token": "<s>", "eos_token": "</s>"} | settings
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     (folder / "config.json").write_text(json.dumps({"vocab_size": vocab_size}))
+    return folder
+
+
+def save_model(folder, **settings):
+    """A Llama of one layer with random weights, and that tokenizer."""
+    save_tokenizer(folder, **settings)
+    config = {"model_type": "llama", "vocab_size": 273, "hidden_size": 32, "intermediate_size": 32}
+    config |= {"num_hidden_layers": 1, "num_attention_heads": 2, "tie_word_embeddings": False}
+    config |= {"attention_dropout": 0.1, "max_position_embeddings": 256, "eos_token_id": 260}
+    (folder / "config.json").write_text(json.dumps(config))
+    model, rng = kd.nn.from_pretrained(folder), np.random.default_rng(0)
+    specs = jax.eval_shape(model.init, jax.random.key(0), np.zeros((1, 1), np.int32))
+    params = jax.tree.map(lambda x: np.float32(rng.normal(0, 0.3, x.shape)), specs["params"])
+    params = jax.tree.map_with_path(lambda path, x: x + (path[-1].key == "scale"), params)
+    tensors = jax.tree.map(np.ascontiguousarray, model.export_params(params, "huggingface"))
+    safetensors.save_file(tensors, folder / "model.safetensors")
     return folder
 
 
