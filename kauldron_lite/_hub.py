@@ -20,8 +20,9 @@ def fetch(source: Source, patterns: Sequence[str], revision: str | None = None) 
     if not isinstance(source, str) or source.startswith((".", "/", "~")) or folder.exists():
         raise UserError(f"{source} is not a folder.")
     hub = import_extra("huggingface_hub", extra="pretrained")
+    from huggingface_hub.utils import tqdm
 
-    class Bar(hub.utils.tqdm):  # type: ignore[name-defined]
+    class Bar(tqdm):
         """Shows only for a real download, and not for each look into the cache."""
 
         def __init__(self, *args: Any, **options: Any) -> None:
