@@ -19,6 +19,12 @@ from kauldron_lite.callbacks._history import History
 from kauldron_lite.callbacks._monitors import LayerStats, Throughput
 from kauldron_lite.callbacks._monitors import Profiler as Profiler
 from kauldron_lite.callbacks._plateaus import EarlyStopping, ReduceOnPlateau
+from kauldron_lite.callbacks._recovery import Guard as Guard
+from kauldron_lite.callbacks._recovery import Past as Past
+from kauldron_lite.callbacks._recovery import Refusal as Refusal
+from kauldron_lite.callbacks._recovery import Rewind as Rewind
+from kauldron_lite.callbacks._spikes import SpikeGuard
+from kauldron_lite.callbacks._spikes import guard_of as guard_of
 
 __all__ = [
     "Callback",
@@ -31,6 +37,7 @@ __all__ = [
     "NanGuard",
     "Once",
     "ReduceOnPlateau",
+    "SpikeGuard",
     "StepContext",
     "Throughput",
     "TimeLimit",

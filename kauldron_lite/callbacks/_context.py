@@ -12,7 +12,8 @@ import psutil
 from etils import epath
 
 from kauldron_lite import kontext
-from kauldron_lite._errors import UserError, suggest
+from kauldron_lite._errors import UserError, require_count, suggest
+from kauldron_lite.callbacks._recovery import Rewind
 from kauldron_lite.state import TrainState
 
 
@@ -24,6 +25,7 @@ class Request(enum.Flag):
     SAVE = enum.auto()
     EVALUATE = enum.auto()
     PAUSE = enum.auto()  # Ends this launch, and leaves the run unfinished.
+    REWIND = enum.auto()
 
 
 class Controls(Protocol):
@@ -34,6 +36,7 @@ class Controls(Protocol):
     def replace_state(self, state: TrainState) -> None: ...
     def log(self, step: int, values: Mapping[str, Any]) -> dict[str, float]: ...
     def request(self, what: Request, reason: str | None = None) -> None: ...
+    def request_rewind(self, step: int | None, skip_batches: int) -> None: ...
     def speaking(self, name: str) -> contextlib.AbstractContextManager[None]: ...
     def train_seconds(self) -> float: ...
 
@@ -101,6 +104,8 @@ class StepContext:
         history: The run's `History` callback.
         reason: Why the run ended, in `on_train_end`: "finished", "stopped", "interrupted" or
             "error".
+        rewinds: Every rewind of the run so far, with its `from_step`, `step`, `skip_batches` and
+            `reason`. Unlike a callback's own state, a rewind does not take these back.
     """
 
     step: int
@@ -121,6 +126,7 @@ class StepContext:
     path: epath.Path | None = None
     history: Any = dataclasses.field(default=None, repr=False)
     reason: str | None = None
+    rewinds: tuple[Rewind, ...] = ()
     _event: Event = dataclasses.field(repr=False)
 
     @functools.cached_property
@@ -164,6 +170,17 @@ class StepContext:
     def request_eval(self) -> None:
         """Runs, at this step, every evaluator that runs inside training."""
         self._controls("request_eval").request(Request.EVALUATE)
+
+    def request_rewind(self, step: int | None = None, skip_batches: int = 0) -> None:
+        """Goes back to a checkpoint, with every callback's state and the logs, and trains on.
+
+        Args:
+            step: The checkpoint's. By default the latest.
+            skip_batches: How many batches to pass over there. With none, the run repeats itself.
+        """
+        require_count("The step to rewind to", 0 if step is None else step, least=0)
+        require_count("skip_batches", skip_batches, least=0)
+        self._controls("request_rewind").request_rewind(step, skip_batches)
 
     def replace_state(self, state: TrainState) -> None:
         """Goes on from `state`, which must have the same step, structure, shapes and types."""

@@ -55,6 +55,7 @@ class Dispatcher:
             event: [name for name, callback in callbacks.items() if overrides(callback, event)]
             for event in (*EVENTS, "_before_update")
         }
+        self._first_states = self.state_dicts()
         stepping = self.listeners["on_step_begin"] + self.listeners["on_step_end"]
         self.triggers = {
             name: info.timeline.bind(fill(callbacks[name].when, info))
@@ -102,10 +103,10 @@ class Dispatcher:
                 for name in names:
                     call_one(name)
 
-    def on_non_finite(self, step: int, problem: str) -> None:
-        """Raises for an update that is not finite, unless a `NanGuard` has it skipped."""
+    def on_non_finite(self, step: int, problem: str, *, is_refused: bool) -> None:
+        """Raises for an update that is not finite, unless a guard has it skipped."""
         guards = [guard for guard in self._callbacks.values() if isinstance(guard, NanGuard)]
-        if not guards:
+        if not (guards or is_refused):
             raise NonFiniteError(problem, step)
         for guard in guards:
             guard._on_non_finite(step, problem)
@@ -119,9 +120,9 @@ class Dispatcher:
                     states[name] = _tagged_json.encode(callback.state_dict())
         return states
 
-    def load_state_dicts(self, states: Mapping[str, Json]) -> None:
-        """Hands each callback what it saved."""
-        for name, state in states.items():
+    def load_state_dicts(self, states: Mapping[str, Json], *, is_rewind: bool) -> None:
+        """Hands each callback what it saved. A rewind resets one that had saved nothing by then."""
+        for name, state in ({**self._first_states, **states} if is_rewind else states).items():
             if name not in self._callbacks:
                 _log.warning("The checkpoint has the progress of a callback %r that is gone.", name)
                 continue

@@ -42,11 +42,12 @@ class Throughput(Callback):
         self._devices = info.trainstep.sharding.device_mesh.size
 
     def on_train_begin(self, ctx: StepContext) -> None:
-        self._last = self._reading(ctx)
+        self._last, self._rewinds = self._reading(ctx), ctx.rewinds
 
     def on_step_end(self, ctx: StepContext) -> None:
         (tokens, seconds), self._last = self._last, self._reading(ctx)
-        if ctx.tokens_seen is None or tokens is None:
+        has_rewound, self._rewinds = ctx.rewinds != self._rewinds, ctx.rewinds
+        if ctx.tokens_seen is None or tokens is None or has_rewound:
             return
         rate = (ctx.tokens_seen - tokens) / (self._last[1] - seconds)
         ctx.log({"perf_stats/tokens_per_sec": rate, "perf_stats/tokens_seen": ctx.tokens_seen})
@@ -123,6 +124,7 @@ class Profiler(Callback):
 
     def on_step_begin(self, ctx: StepContext) -> None:
         if self._position(ctx.step) == 1 and ctx.workdir and (ctx.is_primary or self.all_host):
+            self.on_train_end(ctx)  # A rewind may have left a trace running.
             self._folder = ctx.workdir / "profile" / f"step_{ctx.step}"
             jax.profiler.start_trace(self._folder, create_perfetto_trace=True)
 

@@ -16,6 +16,9 @@ from kauldron_lite.checkpoints._errors import (
 )
 from kauldron_lite.checkpoints._loaders import MultiTransform, PartialKauldronLoader
 from kauldron_lite.checkpoints._loaders import saved_names as saved_names
+from kauldron_lite.checkpoints._rewinding import abandoned_folder as abandoned_folder
+from kauldron_lite.checkpoints._rewinding import discard_after as discard_after
+from kauldron_lite.checkpoints._rewinding import usable_step as usable_step
 from kauldron_lite.checkpoints._safetensors import SafetensorsLoader
 from kauldron_lite.state import InitTransform, NoopTransform
 

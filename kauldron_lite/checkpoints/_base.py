@@ -146,7 +146,7 @@ def note_start(checkpointer: BaseCheckpointer, state: Any, *, is_new: bool) -> N
 
 
 def keep(checkpointer: BaseCheckpointer, *, way_back_to: int | None, everything: bool) -> None:
-    """Spares from rotation the last checkpoint up to step `way_back_to`, or `everything`."""
+    """Spares from rotation the checkpoints on both sides of step `way_back_to`, or `everything`."""
     checkpointer._keep(way_back_to=way_back_to, everything=everything)
 
 

@@ -1,5 +1,6 @@
 """When to save, what to keep, and where to resume."""
 
+import bisect
 import contextlib
 import dataclasses
 import datetime
@@ -280,8 +281,10 @@ class Checkpointer(BaseCheckpointer):
             manifest.step for manifest in sorted(manifests, key=self._rank)[-self.max_to_keep :]
         }
         keep |= {just_saved, *self.all_steps[-1:]}
-        if saves.way_back_to is not None:
-            keep |= {*[x.step for x in manifests if x.step <= saves.way_back_to][-1:]}
+        if saves.way_back_to is not None:  # The one after it will be the next way back.
+            steps = [manifest.step for manifest in manifests]
+            place = bisect.bisect(steps, saves.way_back_to)
+            keep |= set(steps[max(place - 1, 0) : place + 1])
         last_kept = -math.inf
         for manifest in manifests:
             interval, period = self.keep_time_interval, self.keep_period

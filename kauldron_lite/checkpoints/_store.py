@@ -1,5 +1,6 @@
 """The `checkpoints` folder. Every change to it is safe against a kill at any moment."""
 
+import contextlib
 import dataclasses
 import os
 import re
@@ -111,6 +112,23 @@ class Store:
     def set_aside(self, step: int) -> str:
         """Moves a damaged step out of the way, and returns its new name."""
         return self.path(step).rename(self.root / f"damaged_{step}_{_token()}").name
+
+    def move_after(self, step: int, target: "Store") -> None:
+        """Moves the later steps to `target`, where a link leads to the frozen weights."""
+        for later in reversed([other for other in self.folders() if other > step]):
+            target.root.mkdir(parents=True, exist_ok=True)
+            if self.can_rename:
+                self.path(later).rename(target.path(later))
+                self._flush(target.root, self.root)
+            elif self.exists(later):
+                for name, file, is_folder in _walk(self.path(later)):
+                    if not is_folder:
+                        file.copy(target.path(later) / name, overwrite=True)
+                self.delete(later)
+        if self.can_rename and self.frozen.path(0).exists() and target.root.exists():
+            with contextlib.suppress(OSError):  # It is there already, or there are no links.
+                link = target.frozen.path(0)
+                os.symlink(os.path.relpath(self.frozen.path(0), link.parent), link)
 
     def remove_leftovers(self) -> None:
         """Removes what killed saves and deletions left behind."""

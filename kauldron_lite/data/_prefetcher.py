@@ -30,12 +30,12 @@ class Prefetcher(Iterator[_T]):
         self._room.release()
         return item[0]
 
-    def close(self) -> None:
-        """Stops reading. A source that is stuck is left behind rather than waited for."""
+    def close(self, timeout: float | None = 1) -> None:
+        """Stops reading. A source that is stuck is left behind after `timeout` seconds."""
         self._is_closed = True
         self._room.release()
         if self._thread.is_alive():
-            self._thread.join(timeout=1)
+            self._thread.join(timeout)
 
     def _work(self, items: Iterable[_T]) -> None:
         try:

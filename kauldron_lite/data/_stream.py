@@ -1,6 +1,7 @@
 """A pipeline as training reads it: from a cursor, which each batch moves on."""
 
 import dataclasses
+import functools
 import itertools
 import logging
 from collections.abc import Callable, Iterator
@@ -70,6 +71,24 @@ class Stream:
         if self._epochs and examples is not None:
             examples = self._epochs.advance(examples, batches)
         return cursor._replace(batches=cursor.batches + batches, examples=examples, state=None)
+
+    def skip(self, cursor: Cursor, batches: int, get_state: Callable[[], TrainState]) -> Cursor:
+        """The cursor so many batches later. A source with a position of its own must read them."""
+        if cursor.state is None:
+            return self.advance(cursor, batches) if batches else cursor
+        pairs = itertools.islice(self.read(cursor, get_state), batches) if batches else ()
+        return functools.reduce(lambda _, pair: pair[1], pairs, cursor)
+
+    def require_rereading(self) -> None:
+        """Refuses a source that cannot go back within one launch."""
+        source = self.ds.source if isinstance(self.ds, IterablePipeline) else None
+        has_position = hasattr(source, "load_state_dict") or hasattr(source, "set_state")
+        if isinstance(source, Iterator) and not has_position:
+            raise UserError(
+                "train_ds cannot go back to earlier batches, since its source is an iterator. Pass "
+                "a function that returns a new one: `source=make_batches`, not "
+                "`source=make_batches()`."
+            )
 
     def indices(self, cursor: Cursor, count: int) -> np.ndarray:
         """The rows of up to `count` global batches of one size, as int32 `[n, batch]`."""

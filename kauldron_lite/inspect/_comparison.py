@@ -10,7 +10,13 @@ from collections.abc import Iterator, Sequence
 from etils import epath
 
 from kauldron_lite._errors import UserError, suggest
-from kauldron_lite.inspect._runs import find_runs, read_metrics, read_status, shared_length
+from kauldron_lite.inspect._runs import (
+    find_runs,
+    read_metrics,
+    read_recoveries,
+    read_status,
+    shared_length,
+)
 from kauldron_lite.inspect._settings import Value, directions, read_settings
 
 Point = tuple[int, float]
@@ -67,6 +73,7 @@ class Run:
         self.name, self.workdir = name, workdir
         self.status, step, self.remark = read_status(workdir)
         self.settings, self.is_description = read_settings(workdir)
+        self.recoveries = read_recoveries(workdir)
         points = collections.defaultdict(list)
         for row in read_metrics(workdir):
             at = int(row.pop("step"))
@@ -99,6 +106,7 @@ class Comparison:
     def notes(self) -> Iterator[str]:
         """What the table cannot say."""
         yield from (f"{run.name}: {run.remark}" for run in self.runs if run.remark)
+        yield from (f"{run.name}: {line}" for run in self.runs for line in run.recoveries)
         if empty := [run.name for run in self.runs if not run.curves]:
             yield f"Nothing in a metrics.jsonl yet: {', '.join(empty)}."
         if described := [run.name for run in self.runs if run.is_description]:

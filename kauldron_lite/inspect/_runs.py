@@ -11,12 +11,13 @@ from etils import epath
 
 from kauldron_lite._errors import UserError, suggest
 from kauldron_lite._paths import as_readable, is_remote
-from kauldron_lite.loop import Workdir, runs_here
+from kauldron_lite.loop import Record, Workdir, describe_rewind, runs_here
 from kauldron_lite.writers import read_rows
 
 _METRICS = "metrics.jsonl"
 _MARKS_OF_A_RUN = ("status.json", "element_spec.json", "source.txt", ".lock_holder")
 _SECONDS_OF_SILENCE = 120
+_MOST_STRETCHES = 5
 
 
 def read_metrics(workdir: epath.PathLike) -> list[dict[str, float]]:
@@ -54,6 +55,22 @@ def read_status(workdir: epath.Path) -> tuple[str, int | None, str]:
     if state == "running" and silence > _SECONDS_OF_SILENCE:
         return "silent", step, f"No word from {status['host']} for {silence / 60:.0f} minutes."
     return state, step, ""
+
+
+def read_recoveries(workdir: epath.Path) -> list[str]:
+    """A sentence or two for each rewind and for each stretch of refused updates."""
+    record, lines = Record.read(Workdir(workdir)), []
+    kept = [x for x in record.refusals if not x.is_abandoned]
+    for _, group in itertools.groupby(enumerate(kept), lambda pair: pair[1].step - pair[0]):
+        first, *rest = (refusal for _, refusal in group)
+        which = f"step {first.step} (batch {first.batch})"
+        if rest:
+            last = rest[-1]
+            which = f"steps {first.step} to {last.step} (batches {first.batch} to {last.batch})"
+        lines.append(f"Refused {which}. {first.reason}")
+    if len(lines) > _MOST_STRETCHES:
+        lines[_MOST_STRETCHES:] = [f"Refused {len(kept)} updates in all: see its recovery.json."]
+    return [*map(describe_rewind, record.rewinds), *lines]
 
 
 def find_runs(paths: Sequence[str]) -> dict[str, epath.Path]:

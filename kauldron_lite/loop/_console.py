@@ -54,9 +54,11 @@ def printing_messages() -> Iterator[None]:
 class ProgressBar:
     """Shows the step, the loss, the steps a second and the time left."""
 
-    def __init__(self, name: str, start: int, stop: int | None, *, shown: bool) -> None:
+    def __init__(
+        self, name: str, start: int, stop: int | None, *, shown: bool, at: float = 0.0
+    ) -> None:
         self._name, self._start, self._stop = name, start, stop
-        self._recent = collections.deque([(start, 0.0)])  # Steps, and the seconds to reach them.
+        self._recent = collections.deque([(start, at)])  # Steps, and the seconds to reach them.
         self._next_line, self._has_warned = 0.0, False
         self._bar: Any = None
         is_live = sys.stdout.isatty() or in_notebook()

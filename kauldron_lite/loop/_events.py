@@ -5,11 +5,14 @@ import copy
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from kauldron_lite.callbacks import Dispatcher, Request
+from kauldron_lite._errors import UserError
+from kauldron_lite.callbacks import Dispatcher, Request, Rewind
+from kauldron_lite.data import Stream
 from kauldron_lite.loop._clock import Clock
 from kauldron_lite.loop._executor import Executor
 from kauldron_lite.loop._job import Job
 from kauldron_lite.loop._report import Reporter
+from kauldron_lite.loop._rewind import LATEST
 from kauldron_lite.loop._saver import Saver
 from kauldron_lite.loop._signals import Interrupts
 from kauldron_lite.loop._snapshot import Progress
@@ -24,6 +27,8 @@ class Events:
         requests: What all processes have agreed on, and the loop has not yet served.
         is_interrupted: Whether they have agreed that a signal has come.
         progress: The run's, which contexts report.
+        wish: The rewind that this process has asked for.
+        is_over: Whether it is too late for one.
     """
 
     progress: Progress
@@ -35,7 +40,8 @@ class Events:
         self._reporter, self._clock = reporter, clock
         self.callbacks, self.interrupts = Dispatcher(job.callbacks, job), Interrupts()
         self.requests = self._asked = Request.NONE
-        self.is_interrupted = False
+        self.is_interrupted = self.is_over = False
+        self.wish: Rewind | None = None
         self._reasons: dict[Request, str] = {}
         self._speaker = ""
 
@@ -47,6 +53,7 @@ class Events:
         if event != "on_train_end":  # After an error, the save may never land.
             self.announce_save(wait=True)
         fields = {"step": self.progress.step, "tokens_seen": self.progress.tokens_seen} | fields
+        fields["rewinds"] = self.progress.record.rewinds
         if fields["step"] and (place := self._job.timeline.place_of(fields["step"])):
             fields = {"epoch": place[0], "batch_number": place[1]} | fields
         with self._clock.on("callbacks"):
@@ -93,12 +100,20 @@ class Events:
 
     def take(self, request: Request) -> bool:
         """Whether `request` was waiting. It then counts as served."""
-        was_waiting, self.requests = request in self.requests, self.requests & ~request
+        was_waiting, self.requests = bool(request & self.requests), self.requests & ~request
         return was_waiting
 
     def request(self, what: Request, reason: str | None = None) -> None:
         self._asked |= what
         self._reasons[what] = f"callbacks.{self._speaker}" + (f": {reason}" if reason else "")
+
+    def request_rewind(self, step: int | None, skip_batches: int) -> None:
+        if self.is_over:
+            raise UserError("Training has ended. To go back now, call trainer.rewind(step).")
+        Stream(self._job.train_ds, self._job.batch_spec).require_rereading()
+        step, reason = LATEST if step is None else int(step), f"callbacks.{self._speaker} asked."
+        self.wish = Rewind(step, int(skip_batches), reason, from_step=self.progress.step)
+        self.request(Request.REWIND)
 
     @contextlib.contextmanager
     def speaking(self, name: str) -> Iterator[None]:

@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import functools
+import math
 import time
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
@@ -14,7 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from kauldron_lite._errors import UserError
+from kauldron_lite._triggers import HaltBounds
 from kauldron_lite._types import PyTree
+from kauldron_lite.callbacks import Guard
 from kauldron_lite.loop._clock import Clock
 from kauldron_lite.loop._schedule import Plan
 from kauldron_lite.loop._source import Block
@@ -40,7 +43,7 @@ class Chunk:
 
     Attributes:
         result: Describes the last attempt, which after a halt is the update to come.
-        losses: One for each update, and likewise `tokens`.
+        losses: One for each update, and likewise `tokens` and, under a guard, `grad_norms`.
         aux: The losses and metrics of the last update, if the plan asked for them.
     """
 
@@ -48,6 +51,7 @@ class Chunk:
     result: ChunkResult
     losses: np.ndarray
     tokens: np.ndarray | None
+    grad_norms: np.ndarray | None
     aux: AuxiliariesState | None
 
     @property
@@ -64,6 +68,8 @@ class Chunk:
     def grad_norm(self) -> float | None:
         """The gradient norm of the last attempt. After a float16 overflow there is none."""
         overflowed = self.result.is_finite and not self.result.applied
+        if self.grad_norms is not None and len(self.grad_norms) and not self.result.halted:
+            overflowed = overflowed and math.isnan(self.grad_norms[-1])  # Or else it was refused.
         return None if overflowed or self.result.grad_norm is None else float(self.result.grad_norm)
 
     @property
@@ -97,8 +103,10 @@ class Executor:
         queued: The step that the queued chunks will reach.
     """
 
-    def __init__(self, program: ChunkProgram, max_length: int | str, clock: Clock) -> None:
-        self._program, self._clock = program, clock
+    def __init__(
+        self, program: ChunkProgram, max_length: int | str, guard: Guard, clock: Clock
+    ) -> None:
+        self._program, self._guard, self._clock = program, guard, clock
         self._in_flight: collections.deque[_Queued] = collections.deque()
         self._compiled: set[Hashable] = set()
         most = MAX_CHUNK if program.fused else 1
@@ -110,6 +118,22 @@ class Executor:
         self._in_flight.clear()
         self.state, self._is_lent = state, False
         self.step = self.queued = int(state.step)
+
+    def free(self) -> None:
+        """Gives the state's memory back, so that another can be read into it."""
+        for leaf in () if self._is_lent else jax.tree.leaves(self.state):
+            leaf.delete()
+
+    def try_out(self, block: Block, step: int) -> tuple[float, float]:
+        """The loss and gradient norm that the weights would give in the update from `step`."""
+        x, now = next(block.between(step, step + 1)), self._own().step
+        state = self.state.replace(step=jax.device_put(np.int32(step), now.sharding))
+        args = ChunkArgs(x.first, step, step + 1, measure=False, force=False)
+        state, result = self._program(state, x.batches, args, HaltBounds(loss_above=-math.inf))
+        self.state = state.replace(step=now)
+        if not result.is_finite:
+            return math.inf, math.inf
+        return float(result.loss), float(result.grad_norms[0])
 
     def run(self, plan: Plan, block_from: Callable[[int], Block | None]) -> Iterator[Chunk]:
         """Yields each chunk while the next is running. When it ends, the device is idle.
@@ -162,16 +186,23 @@ class Executor:
             with self._clock.on("compilation"):
                 pool.shutdown()
 
-    def _queue(self, plan: Plan, block: Block) -> None:
-        measured = min(plan.stop, plan.rows.next_step(self.queued) or plan.stop)
+    def _own(self) -> TrainState:
         if self._is_lent:
             self.state, self._is_lent = copy_of(self.state), False
-        chunk = _Queued(block, [], [])
-        for x in block.between(self.queued, min(measured, self.queued + self._length)):
-            args = ChunkArgs(x.first, x.start, x.stop, x.stop == measured, bool(plan.retry))
+        return self.state
+
+    def _queue(self, plan: Plan, block: Block) -> None:
+        measured = min(plan.stop, plan.rows.next_step(self.queued) or plan.stop)
+        stop = min(measured, self.queued + self._length)
+        stop, bounds = min(stop, self._guard.next_review(self.queued) or stop), plan.bounds
+        if self._guard.is_active:
+            bounds = HaltBounds.tightest([bounds, self._guard.bounds(self.queued)])
+        chunk, refuse = _Queued(block, [], []), bool(plan.retry and plan.retry.is_refused)
+        for x in block.between(self.queued, stop):
+            args = ChunkArgs(x.first, x.start, x.stop, x.stop == measured, bool(plan.retry), refuse)
             is_new = (layout := x.batches.layout) not in self._compiled
             with self._clock.on("compilation") if is_new else contextlib.nullcontext():
-                self.state, result = self._program(self.state, x.batches, args, plan.bounds)
+                self.state, result = self._program(self._own(), x.batches, args, bounds)
             self._compiled.add(layout)
             release_compiler_memory()
             chunk.args.append(args)
@@ -192,17 +223,17 @@ class Executor:
         if last.error is not None and (problem := last.error.get()):
             raise UserError(f"A check failed at step {args[-1].stop}: {problem}")
         stop = int(last.step)
-        columns = jax.device_get([(x.losses, x.tokens) for x in results[:-1]])
+        columns = jax.device_get([(x.losses, x.tokens, x.grad_norms) for x in results[:-1]])
         counts = [min(x.stop, stop) - x.start for x in args]
-        losses, tokens = jax.tree.map(
+        losses, tokens, norms = jax.tree.map(
             lambda *parts: np.concatenate([x[:n] for x, n in zip(parts, counts, strict=False)]),
             *columns,
-            (last.losses, last.tokens),
+            (last.losses, last.tokens, last.grad_norms),
         )
         self._fit_length(stop - self.step)
         self.step = stop
         is_measured = args[-1].measure and not last.halted
-        return Chunk(block, last, losses, tokens, last.metrics.aux if is_measured else None)
+        return Chunk(block, last, losses, tokens, norms, last.metrics.aux if is_measured else None)
 
     def _fit_length(self, count: int) -> None:
         """Lengthens or shortens chunks towards `_CHUNK_SECONDS`. It changes no result."""

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from kauldron_lite._errors import UserError
-from kauldron_lite.callbacks import Callback, RunInfo
-from kauldron_lite.checkpoints import BaseCheckpointer
+from kauldron_lite.callbacks import Callback, Guard, RunInfo
+from kauldron_lite.checkpoints import BaseCheckpointer, Checkpointer
 from kauldron_lite.data import Pipeline, known_length
 from kauldron_lite.evals import EvaluatorBase
 from kauldron_lite.sharding import ShardingStrategy
@@ -36,12 +36,19 @@ class Job(RunInfo):
     steps_per_dispatch: int | str
     evaluators: Mapping[str, EvaluatorBase]
     callbacks: Mapping[str, Callback]
+    guard: Guard
     checkpointer: BaseCheckpointer
     writer: WriterBase
     name: str
     tags: tuple[str, ...]
     config_json: Callable[[], str]
     context_fields: Mapping[str, Any]
+
+    @property
+    def can_rewind(self) -> bool:
+        """Whether it stores checkpoints, and a record of going back to them."""
+        is_ours = isinstance(self.checkpointer, Checkpointer)
+        return is_ours and self.workdir is not None and self.checkpointer.path(0) is not None
 
     @property
     def writers(self) -> list[WriterBase]:

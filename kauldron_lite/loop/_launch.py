@@ -14,6 +14,7 @@ from kauldron_lite.data import classes_of
 from kauldron_lite.loop._clock import Clock
 from kauldron_lite.loop._console import where_results_are
 from kauldron_lite.loop._job import Job
+from kauldron_lite.loop._rewind import settled_record
 from kauldron_lite.loop._run import Run
 from kauldron_lite.loop._snapshot import Snapshot
 from kauldron_lite.loop._start import find_snapshot
@@ -49,8 +50,8 @@ class Launcher:
                 job = prepare()
                 workdir.lock()  # and a config that fails its check leaves no folder behind.
                 barrier("workdir taken")
-                run = Run(job, clock)
-                launch = _Launch(run, workdir, find_snapshot(job, given or self.kept))
+                run, record = Run(job, workdir, clock), settled_record(job, workdir)
+                launch = _Launch(run, workdir, find_snapshot(job, given or self.kept, record))
             for writer in job.writers:
                 at_the_end.callback(writer.close)
             self.kept = None  # Up to here, a Ctrl-C would not have lost it.
@@ -103,6 +104,7 @@ class _Launch:
             self._let_save_land()
             raise
         finally:
+            events.is_over = True
             metrics, has_state = run.reporter.metrics or None, run.executor.is_valid
             events.fire("on_train_end", reason=self.reason, metrics=metrics, has_state=has_state)
             run.reporter.write_logged(run.progress.step)
@@ -128,6 +130,7 @@ class _Launch:
 
     def _on_work(self) -> None:
         self._workdir.remove("train_complete.txt")
+        self.run.progress.record.write(self._workdir)
         if not self._is_first:
             self._workdir.record_start(-1 if self._resumed_at is None else self._resumed_at)
         if self._resumed_at is not None:
@@ -173,7 +176,7 @@ class _Launch:
             saved = " and saved" if step == run.job.checkpointer.latest_step else ""
             by = f" by {pauser}" if (pauser := run.events.who_asked(Request.PAUSE)) else ""
             return f"Interrupted{saved} at step {step}{by}. Train again to carry on."
-        if step == self._resumed_at:
+        if step == self._resumed_at and not run.has_rewound:
             done = f"stopped by {stopper}" if self.reason == "stopped" and stopper else self.reason
             words = f"This run is already {done}, at step {step}. Nothing was trained."
             words += " To start again, choose another workdir." * (workdir is not None)

@@ -42,7 +42,13 @@ class Reporter:
     def show(self, start: int, stop: int | None) -> None:
         """Opens the progress bar, and in a notebook the plot."""
         self._plot.open()
-        self.bar = ProgressBar(self._job.name, start, stop, shown=True)
+        self.bar = ProgressBar(self._job.name, start, stop, shown=True, at=self._clock.training)
+
+    def show_again(self, start: int, stop: int | None) -> None:
+        """After a rewind."""
+        self.close()
+        self._plot = LivePlot()
+        self.show(start, stop)
 
     def close(self) -> None:
         """Leaves both as they are."""

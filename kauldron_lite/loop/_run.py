@@ -7,28 +7,37 @@ evaluation or a save. A row of metrics needs only a chunk's result, so the devic
 import contextlib
 import dataclasses
 import functools
+import logging
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from kauldron_lite._errors import UserError, located
+from kauldron_lite._triggers import AnyOf, Once
 from kauldron_lite._types import Batch, Json
-from kauldron_lite.callbacks import Request
+from kauldron_lite.callbacks import Refusal, Request, Rewind
 from kauldron_lite.data import Stream
 from kauldron_lite.evals import observing, scalars_of
 from kauldron_lite.loop._clock import Clock
 from kauldron_lite.loop._events import Events
 from kauldron_lite.loop._executor import Chunk, Executor
 from kauldron_lite.loop._job import Job, last_step_of, require_enough_data
+from kauldron_lite.loop._past import RunsPast
 from kauldron_lite.loop._report import Reporter, named
+from kauldron_lite.loop._rewind import agreed_wish, rewind_workdir
 from kauldron_lite.loop._saver import Saver
 from kauldron_lite.loop._schedule import Attempt, Plan, Schedule
 from kauldron_lite.loop._snapshot import EpochLoss, Snapshot
 from kauldron_lite.loop._source import Block, DataSource
+from kauldron_lite.loop._start import find_snapshot
+from kauldron_lite.loop._workdir import Workdir
 from kauldron_lite.state import AuxiliariesState
 from kauldron_lite.step import Diagnosis, NonFiniteError, recompute_context
+
+_log = logging.getLogger(__name__)
 
 
 class _Observed(NamedTuple):
@@ -47,9 +56,9 @@ class Run:
         failure: What the data raised. The run still saves what it has reached.
     """
 
-    def __init__(self, job: Job, clock: Clock) -> None:
-        self.job, self.clock = job, clock
-        self.executor = Executor(job.program, job.steps_per_dispatch, clock)
+    def __init__(self, job: Job, workdir: Workdir, clock: Clock) -> None:
+        self.job, self.workdir, self.clock, self.has_rewound = job, workdir, clock, False
+        self.executor = Executor(job.program, job.steps_per_dispatch, job.guard, clock)
         self.saver, self.reporter = Saver(job.checkpointer, clock), Reporter(job, clock)
         self.events = events = Events(job, self.executor, self.saver, self.reporter, clock)
         stream = Stream(job.train_ds, job.batch_spec)
@@ -64,9 +73,6 @@ class Run:
         """Goes on from `snapshot`. One that does not fit is refused before any file changes."""
         job, stream, old = self.job, self.source.stream, snapshot.progress
         cursor = stream.seek(old.cursor)
-        job.timeline.lead = lead = cursor.batches - old.step
-        self._end_at(last_step_of(job.train_ds, job.num_train_steps, lead=lead))
-        require_enough_data(job.train_ds, self.schedule.stop, lead=lead)
         tokens_seen = old.tokens_seen if old.step else 0
         self.progress = self.events.progress = dataclasses.replace(
             old,
@@ -77,8 +83,14 @@ class Run:
             epoch_loss=old.epoch_loss if cursor.batches == old.cursor.batches else EpochLoss(),
         )
         self._is_new, self._is_epoch_cut = snapshot.is_new, stream.cuts_epoch_short(old.cursor)
-        self.events.callbacks.load_state_dicts(old.callbacks)
-        self.source.seek(cursor, old.step, self.schedule.stop, peek=self.schedule.last_step is None)
+        self._feed()
+        self.events.callbacks.load_state_dicts(old.callbacks, is_rewind=self.has_rewound)
+        job.guard.start(old.step)
+        if job.can_rewind and not snapshot.is_saved and (review := job.guard.next_review(old.step)):
+            saves = AnyOf([job.checkpointer.when, Once(review)])  # So that it has a way back.
+            self.schedule = dataclasses.replace(self.schedule, saves=saves)
+        for timer in job.timeline.timers:
+            timer.step = -1
         self.executor.reset(snapshot.state)
         self.saver.reset(snapshot)
         self.reporter.reset(old.step, is_new=snapshot.is_new)
@@ -88,6 +100,7 @@ class Run:
         events, executor, reporter = self.events, self.executor, self.reporter
         events.fire("on_train_begin", batch_number=None)
         events.vote()
+        self._rewind_if_asked()
         if has_work := self._goes_on(look_ahead=not self._is_new):
             on_work()
             reporter.show(executor.step, self.schedule.stop)
@@ -99,14 +112,14 @@ class Run:
             events.request(Request.SAVE)  # So that no resume closes it again.
         self.serve_requests()
 
-        while self._goes_on():
+        while self._goes_on() or self._winds_up():
             if (epoch := self._epoch_to_begin()) is not None:
                 events.fire("on_epoch_begin", epoch=epoch, batch_number=None)
                 self.serve_requests()
                 continue
-            if (plan := self._plan()) is None:
-                break
 
+            plan = self._plan()
+            is_moving = plan is not None
             while plan:
                 observed = self._begin_step(plan)  # on_step_begin
                 if not plan.retry:  # Callbacks may have moved them.
@@ -122,20 +135,18 @@ class Run:
                         executor.stop_early()
                 plan = self._retry(plan, chunk) if chunk.result.halted else None
 
-            self._close_step()  # on_eval_batch, on_eval_end, on_epoch_end
-            self.serve_requests(after_update=True)
+            if not self._rewind_if_asked() and is_moving:
+                self._close_step()  # on_eval_batch, on_eval_end, on_epoch_end
+                self.serve_requests(after_update=True)
 
-        if executor.step or not (self.failure or events.is_interrupted):
-            self._save()
-        events.finish_saving()  # on_checkpoint_save
         if self.failure:
             raise self.failure
 
     def serve_requests(self, *, after_update: bool = False) -> None:
-        """Evaluates if a callback has asked, and then saves if that is asked for or due."""
+        """Evaluates if a callback has asked. Then rewinds, or saves if that is asked for or due."""
         events, step = self.events, self.executor.step
         events.vote()
-        if Request.EVALUATE in events.requests:
+        if Request.EVALUATE in events.requests and Request.REWIND not in events.requests:
             self._evaluate()
             events.vote()
         if after_update and self._finds_data_ended():
@@ -143,13 +154,63 @@ class Run:
             self._evaluate()
             events.vote()
         self.reporter.write_logged(step)
-        if Request.SAVE in events.requests or (after_update and self.schedule.saves.fires_at(step)):
-            self._save()
+        is_due = Request.SAVE in events.requests or (
+            after_update and self.schedule.saves.fires_at(step)
+        )
+        if not self._rewind_if_asked() and is_due:
+            self._save(if_finite=self.job.guard.is_active and not events.is_over)
             events.vote()
+            self._rewind_if_asked()
+
+    def _winds_up(self) -> bool:
+        """Saves the last step. Returns whether a callback that hears of it starts training again."""
+        events = self.events
+        if self.executor.step or not (self.failure or events.is_interrupted):
+            self._save()
+        events.finish_saving()  # on_checkpoint_save
+        events.vote()
+        return self._rewind_if_asked() and (self._goes_on() or self._winds_up())
+
+    def _rewind_if_asked(self) -> bool:
+        """Changes the workdir, and then goes on as a new launch would."""
+        job, events = self.job, self.events
+        if Request.REWIND not in events.requests:
+            return False
+        wish = agreed_wish(events.wish)
+        events.finish_saving()
+        events.vote()
+        events.take(Request.REWIND | Request.SAVE | Request.EVALUATE)
+        events.wish, self.failure, self.has_rewound = None, None, True
+        with self.clock.on("rewinding"):
+            self.reporter.flush(self.progress.step)
+            record = rewind_workdir(job, self.workdir, self.progress.record, wish)
+            self.executor.free()
+            self.restore(find_snapshot(job, None, record))
+        self.reporter.show_again(self.progress.step, self.schedule.stop)
+        return True
+
+    def _feed(self) -> None:
+        """Starts the data at this step, past any batches that a rewind has ruled out here."""
+        job, progress = self.job, self.progress
+        step, skips, ds = progress.step, progress.record.skips, job.train_ds
+        job.timeline.lead = lead = progress.cursor.batches + skips.get(step, 0) - step
+        last, end = (last_step_of(ds, steps, lead=lead) for steps in (job.num_train_steps, None))
+        if skips and last is not None and end is not None and end < last:
+            _log.warning("With the skipped batches gone, train_ds ends at step %d.", last := end)
+        self._end_at(last)
+        require_enough_data(ds, stop := self.schedule.stop, lead=lead)
+        self._next_skip = min((x for x in skips if x > step), default=None)
+        peek = last is None
+        if self._next_skip is not None and (stop is None or self._next_skip < stop):
+            stop, peek = self._next_skip, False
+        self.source.seek(progress.cursor, step, stop, skip=skips.get(step, 0), peek=peek)
+        progress.epoch_loss = EpochLoss() if step in skips else progress.epoch_loss
 
     def _goes_on(self, *, look_ahead: bool = True) -> bool:
         """Whether an update is to follow, as far as that can be told without drawing too early."""
         step, events = self.executor.step, self.events
+        if step == self._next_skip:
+            self._feed()
         if self.failure or events.is_stopping or self.schedule.is_over(step):
             return False
         return not (look_ahead and self.source.reads_ahead) or bool(self._block_from(step))
@@ -160,22 +221,41 @@ class Run:
             self.events.announce_save(wait=True)
         if (block := self._block_from(step)) is None:
             return None
-        return self.schedule.next(step, limit=None if self.source.reads_ahead else block.stop)
+        limits = (self._next_skip, None if self.source.reads_ahead else block.stop)
+        return self.schedule.next(step, limit=min(filter(None, limits), default=None))
 
-    def _retry(self, plan: Plan, chunk: Chunk) -> Plan:
-        """The device has halted before an update that was not finite, or exceeded the bounds."""
-        step = chunk.stop + 1
+    def _retry(self, plan: Plan, chunk: Chunk) -> Plan | None:
+        """The device has halted before an update that was not finite, or exceeded the bounds.
+
+        Returns the plan to make or to refuse it, or None if the guard asks for a rewind.
+        """
+        step, problem = chunk.stop + 1, None
         self.events.announce_save(wait=True)
         if not chunk.result.is_finite:
             what = "gradient" if math.isfinite(chunk.loss) else f"loss ({chunk.loss})"
             cause = self._diagnosis(self.executor.state, chunk.block.batch(chunk.stop))
             problem = f"The {what} is not finite at step {step}. {cause}"
-            try:
-                self.events.callbacks.on_non_finite(step, problem)
-            except NonFiniteError:
-                self._save_finite_work()
-                raise
-        return self.schedule.retry(chunk.stop, Attempt(chunk.loss, chunk.grad_norm, plan.callbacks))
+        past = RunsPast(self.job, self.progress, self.source, self.executor)
+        values = np.array([chunk.loss, chunk.grad_norm], float)
+        try:
+            verdict = self.job.guard.judge(step, values, problem, past)
+            if problem and not isinstance(verdict, Rewind):
+                self.events.callbacks.on_non_finite(step, problem, is_refused=bool(verdict))
+        except NonFiniteError:
+            self._save_finite_work()
+            raise
+        if isinstance(verdict, Rewind):
+            self.events.wish = verdict._replace(from_step=chunk.stop)
+            self.events.requests |= Request.REWIND  # Every process has come to the same verdict.
+            return None
+        if past.has_moved_data:
+            self._feed()
+        if reason := verdict or problem:
+            refusal = Refusal(step, past.next_batch, reason)
+            self.progress.record = self.progress.record.with_refusal(refusal)
+            self.progress.record.write(self.workdir)
+        attempt = Attempt(chunk.loss, chunk.grad_norm, plan.callbacks, is_refused=bool(reason))
+        return self.schedule.retry(chunk.stop, attempt)
 
     def _needs_host_before(self, plan: Plan) -> bool:
         """Whether a request, a signal or a timer has come since `plan` was made."""
@@ -224,6 +304,8 @@ class Run:
             cursor = chunk.block.cursor(chunk.stop)
             self.progress.add(chunk.losses, chunk.tokens, cursor, self.job.timeline)
             self.reporter.add_chunk(chunk)
+            if chunk.grad_norms is not None:
+                self.job.guard.observe(np.stack([chunk.losses, chunk.grad_norms], 1), cursor)
             self.source.release(chunk.stop)
         self.events.announce_save(wait=False)
         if self.saver.is_overdue:
@@ -251,7 +333,7 @@ class Run:
         batch = functools.cache(functools.partial(block.batch, start))
         fire = functools.partial(self.events.fire, step=start + 1, batch=batch)
         fire("on_step_begin", among=plan.callbacks - earlier)
-        loss, grad_norm, _ = plan.retry or (None, None, None)
+        loss, grad_norm, *_ = plan.retry or (None, None)
         fire("_before_update", among=plan.callbacks, loss=loss, grad_norm=grad_norm)
         if not ((keys := self.events.callbacks.needs(callbacks)) or plan.summaries):
             return _Observed(callbacks, batch, {}, None)
@@ -327,17 +409,24 @@ class Run:
     def _save_finite_work(self) -> None:
         """Saves the step before an update that ends the run. It may be sick, so none is deleted."""
         if self.progress.step not in (0, self.saver.step):
-            with contextlib.suppress(NonFiniteError):
-                self._save(is_before_error=True)
-                self.events.finish_saving()
+            self._save(is_before_error=True, if_finite=True)
+            self.events.finish_saving()
 
-    def _save(self, *, is_before_error: bool = False) -> None:
-        """Starts a checkpoint of this step. Only a request saves a step again."""
+    def _save(self, *, is_before_error: bool = False, if_finite: bool = False) -> None:
+        """Starts a checkpoint of this step. Only a request saves a step again.
+
+        A state that is not finite is an error, unless `if_finite` leaves it to a guard or an error.
+        """
         self.events.announce_save(wait=True)
         if self.events.take(Request.SAVE) or self.saver.step != self.progress.step:
-            with self.clock.on("saving"):
+            ignored = [NonFiniteError] if if_finite else []
+            with self.clock.on("saving"), contextlib.suppress(*ignored):
                 self.reporter.flush(self.progress.step)
                 self.progress.callbacks = self.events.callbacks.state_dicts()
                 self.progress.callbacks |= self._before_step if is_before_error else {}
                 state, metrics = self.executor.state, self.reporter.metrics
-                self.saver.save(state, self.progress, metrics, rotates=not is_before_error)
+                back = self.job.guard.way_back_to
+                back = back and max(back, self.progress.record.earliest_step)
+                self.saver.save(
+                    state, self.progress, metrics, way_back_to=back, rotates=not is_before_error
+                )

@@ -34,7 +34,7 @@ class Saver:
     def reset(self, snapshot: Snapshot) -> None:
         """Goes on from `snapshot`."""
         self.step = snapshot.progress.step if snapshot.is_saved else None
-        self._saved_at = self._clock.elapsed
+        self._saved_at, self._in_flight = self._clock.elapsed, None
         note_start(self._checkpointer, snapshot.state, is_new=self.step in (None, 0))
         # Some states start with an infinity on purpose, such as the best loss so far.
         self._never_finite = set(non_finite_keys(snapshot.state))
@@ -56,7 +56,7 @@ class Saver:
         """Starts a checkpoint, unless the state is not finite. On return it may be donated.
 
         Args:
-            way_back_to: The last checkpoint up to this step is kept.
+            way_back_to: The last checkpoint up to this step is kept, and the first after it.
             rotates: Whether older checkpoints may be deleted at all.
         """
         step, checkpointer = progress.step, self._checkpointer

@@ -25,6 +25,7 @@ class Attempt(NamedTuple):
     loss: float
     grad_norm: float | None
     callbacks: frozenset[str]
+    is_refused: bool = False
 
 
 class Plan(NamedTuple):
@@ -36,7 +37,7 @@ class Plan(NamedTuple):
         callbacks: Those that are due at the first update, which is then the only one.
         summaries: Whether that update's summaries are due.
         retry: Set if the device has halted at that update. It is now made whatever its values, or
-            skipped if they are not finite.
+            skipped if it is refused.
     """
 
     stop: int

@@ -8,6 +8,7 @@ import numpy as np
 from kauldron_lite._timeline import Timeline
 from kauldron_lite._types import Json
 from kauldron_lite.data import Cursor
+from kauldron_lite.loop._record import Record
 from kauldron_lite.state import TrainState
 
 
@@ -42,7 +43,7 @@ class Progress:
     """What the host knows of a run up to `step`. What cannot be known is None.
 
     Attributes:
-        cursor: The next unseen batch.
+        cursor: The next unseen batch, before any that `record` passes over at this step.
         num_examples: The length of the data, so that a resume can refuse another.
         tokens_seen: A Python integer, and so exact.
         evaluated: The evaluators that have run at this step.
@@ -51,6 +52,7 @@ class Progress:
         callbacks: Each callback's encoded `state_dict`, by name, as of the last save.
         hyperparams: The optimizer's injected settings as the config gave them, by path.
         data_kind: The `Stream.kind` that `cursor` belongs to. It is not saved.
+        record: The refusals and rewinds. They have a file of their own.
     """
 
     step: int
@@ -64,6 +66,7 @@ class Progress:
     callbacks: dict[str, Json] = dataclasses.field(default_factory=dict)
     hyperparams: dict[str, Json] = dataclasses.field(default_factory=dict)
     data_kind: str | None = None
+    record: Record = dataclasses.field(default_factory=Record)
 
     @classmethod
     def at(cls, step: int) -> Self:

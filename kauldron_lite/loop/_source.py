@@ -92,13 +92,14 @@ class DataSource:
         self._held: list[Block] = []
         self._blocks: Iterator[Block] = iter(())
 
-    def seek(self, cursor: Cursor, start: int, stop: int | None, *, peek: bool) -> None:
-        """Feeds steps `start` to `stop` from `cursor`. Nothing is read until it is asked for.
+    def seek(self, cursor: Cursor, start: int, stop: int | None, *, skip: int, peek: bool) -> None:
+        """Feeds steps `start` to `stop`, from `skip` batches after `cursor`.
 
         With `peek` it reads one batch past `stop`, to tell whether the data ends there.
         """
-        self.close()
-        self._held = []
+        if isinstance(self._blocks, Prefetcher):
+            self._blocks.close(timeout=None)  # Its source may be one object with one position.
+        self._held, cursor = [], self.stream.skip(cursor, skip, self._get_state)
         if self.is_resident:
             self._blocks = self._indexed(cursor, start, stop)
         elif self.reads_ahead:

@@ -9,6 +9,7 @@ from kauldron_lite.checkpoints import resume
 from kauldron_lite.data import Cursor, Stream, batch_size_of
 from kauldron_lite.loop._executor import copy_of, placed_like
 from kauldron_lite.loop._job import Job
+from kauldron_lite.loop._record import Record
 from kauldron_lite.loop._snapshot import Progress, Snapshot, is_format_1
 from kauldron_lite.loop._workdir import Workdir
 from kauldron_lite.optim import follow_config
@@ -18,10 +19,15 @@ from kauldron_lite.step import TrainStep, require_same_specs, specs_of
 _log = logging.getLogger(__name__)
 
 
-def find_snapshot(job: Job, given: TrainState | None) -> Snapshot:
-    """Changes no file but those that a killed save has left, and damaged ones."""
+def find_snapshot(job: Job, given: TrainState | None, record: Record) -> Snapshot:
+    """Changes no file but those that a killed save has left, and damaged ones.
+
+    `record` is the workdir's. It holds for a run that has checkpoints there.
+    """
     snapshot = (_latest_checkpoint(job) or _first(job)) if given is None else _in_hand(job, given)
     state, progress = snapshot.state, snapshot.progress
+    has_past = job.can_rewind and job.checkpointer.latest_step is not None
+    progress.record = (record if has_past else progress.record).up_to(progress.step)
     opt_state, progress.hyperparams = follow_config(
         job.trainstep.optimizer, state.params, state.opt_state, progress.hyperparams
     )
@@ -50,10 +56,15 @@ def _latest_checkpoint(job: Job) -> Snapshot | None:
     return snapshot
 
 
-def _saved(job: Job, state: TrainState, saved: Json) -> Snapshot:
+def saved_progress(job: Job, step: int, saved: Json) -> Progress:
+    """What a checkpoint of this run has for its `progress`."""
     spec = Workdir(job.workdir).element_spec() if is_format_1(saved) else None
     size = None if spec is None else batch_size_of(spec)
-    progress = Progress.from_json(int(state.step), saved, format_1_batch_size=size)
+    return Progress.from_json(step, saved, format_1_batch_size=size)
+
+
+def _saved(job: Job, state: TrainState, saved: Json) -> Snapshot:
+    progress = saved_progress(job, int(state.step), saved)
     return Snapshot(state, progress, is_saved=True, is_format_1=is_format_1(saved))
 
 

@@ -98,6 +98,15 @@ class Workdir:
             ".lock_holder", f"process {os.getpid()} on {socket.gethostname()}, since {since}"
         )
 
+    def require_no_remote_trainer(self) -> None:
+        """A bucket has no lock, so there a fresh `status.json` has to tell of a trainer."""
+        status = self.status() if self.path is not None and is_remote(self.path) else None
+        is_fresh = status and time.time() - status["updated"] < 6 * _HEARTBEAT_SECONDS
+        if status and is_fresh and status["state"] == "running":
+            raise UserError(
+                f"{self.path} is in use by process {status['pid']} on {status['host']}."
+            )
+
     def unlock(self) -> None:
         """Gives the lock up, if this object holds it."""
         if self._lock:

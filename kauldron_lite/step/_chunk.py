@@ -41,6 +41,7 @@ class ChunkArgs(NamedTuple):
     stop: int
     measure: bool  # Whether to compute the metrics of the last update.
     force: bool  # Whether to go on whatever happens, skipping an update that is not finite.
+    refuse: bool = False  # Whether a guarded program then skips it in any case.
 
 
 class StepMetrics(NamedTuple):
@@ -52,7 +53,7 @@ class StepMetrics(NamedTuple):
 
 
 class ChunkResult(NamedTuple):
-    """What a chunk tells the host. All but the last two fields describe its last attempt."""
+    """What a chunk tells the host. All but the last three fields describe its last attempt."""
 
     step: Any
     halted: Any
@@ -64,6 +65,7 @@ class ChunkResult(NamedTuple):
     error: Any
     losses: Any  # One entry an update, followed by padding.
     tokens: Any
+    grad_norms: Any = None  # Only from a guarded program. NaN where there is none.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,12 +77,14 @@ class ChunkProgram:
         errors: The `checkify` categories to check.
         options: For the compiler.
         fused: Whether a chunk is a loop on the device. If not, a chunk is one update.
+        guarded: Whether it tells every gradient norm, and can refuse a finite update.
     """
 
     trainstep: TrainStep
     errors: frozenset[Any]
     options: dict[str, Any]
     fused: bool
+    guarded: bool = False
 
     @classmethod
     def plan(
@@ -115,16 +119,16 @@ class ChunkProgram:
             step, program = self.trainstep, self._specialise(state, batches)
             self._ready[layout] = program, step.sharding.put_replicated(step._numbers.packed())
         program, numbers = self._ready[layout]
-        return program(state, batches, numbers, *_arrays(args, bounds))
+        return program(state, batches, numbers, *self._arrays(args, bounds))
 
     def lower(self, state: TrainState, batches: Batches) -> jax.stages.Lowered:
         """The program, ready to compile. Calls find the result in JAX's cache."""
         return self._specialise(state, batches).lower(state, batches, *self._placeholders)
 
     def _specialise(self, state: TrainState, batches: Batches) -> Any:
-        step, key = self.trainstep, (self.errors, self.fused, repr(self.options))
+        step, key = self.trainstep, (self.errors, self.fused, self.guarded, repr(self.options))
         if key not in step._programs:
-            run = functools.partial(_run, step, self.errors, self.fused)
+            run = functools.partial(_run, step, self.errors, self.fused, self.guarded)
             step._programs[key] = Program(
                 run, step.sharding, donate_argnums=0, compiler_options=self.options
             )
@@ -133,7 +137,10 @@ class ChunkProgram:
     @property
     def _placeholders(self) -> tuple[Any, ...]:
         numbers = NUMBERS.update(sharding=self.trainstep.sharding.replicated)
-        return numbers, *_arrays(ChunkArgs(0, 0, 0, measure=False, force=False), HaltBounds())
+        return numbers, *self._arrays(ChunkArgs(0, 0, 0, measure=False, force=False), HaltBounds())
+
+    def _arrays(self, args: ChunkArgs, bounds: HaltBounds) -> tuple[np.ndarray, np.ndarray]:
+        return np.array(args if self.guarded else args[:-1], np.int32), np.array(bounds, np.float32)
 
     @functools.cached_property
     def _ready(self) -> dict[Hashable, tuple[Any, Any]]:
@@ -149,10 +156,6 @@ def traced_attempt(step: TrainStep, state: TrainState, batch: Batch) -> Any:
     """One update, traced by shape. JAX keeps the trace for the next caller."""
     flag = jax.ShapeDtypeStruct((), bool)
     return step._program(_attempt).trace(specs_of(state), batch, NUMBERS, flag)
-
-
-def _arrays(args: ChunkArgs, bounds: HaltBounds) -> tuple[np.ndarray, np.ndarray]:
-    return np.array(args, np.int32), np.array(bounds, np.float32)
 
 
 def _attempt(
@@ -190,6 +193,7 @@ def _run(
     step: TrainStep,
     errors: frozenset[Any],
     fused: bool,
+    guarded: bool,
     state: TrainState,
     batches: Batches,
     numbers: jax.Array,
@@ -212,6 +216,12 @@ def _run(
             checkify.checkify(attempt, errors)(*inputs) if errors else (None, attempt(*inputs))
         )
         halted = ~is_live | ((args.force == 0) & (~result.is_finite | _exceeds(bounds, result)))
+        if guarded:
+            norm = jnp.nan if result.grad_norm is None else result.grad_norm
+            result = result._replace(
+                applied=result.applied & (args.refuse == 0),
+                grad_norms=jnp.where(result.applied, jnp.float32(norm), jnp.nan),
+            )
         fallback = select(halted, state, unchanged)
         new = step._lay_out(select(result.applied & ~halted, new, fallback), batch_spec)
         return new, result._replace(step=new.step, halted=halted, error=error)
@@ -220,29 +230,34 @@ def _run(
         state, so_far = carry
         position = state.step - args.start
         state, result = advance(state)
-        losses, tokens = jax.tree.map(
+        columns = jax.tree.map(
             lambda entries, entry: jax.lax.dynamic_update_index_in_dim(entries, entry, position, 0),
-            (so_far.losses, so_far.tokens),
-            (result.loss, result.tokens),
+            (so_far.losses, so_far.tokens, so_far.grad_norms),
+            _entries(result),
         )
-        return state, result._replace(losses=losses, tokens=tokens)
+        return state, _with_columns(result, columns)
 
     if fused:
         blank = _zeros(jax.eval_shape(advance, state)[1])
-        losses, tokens = jax.tree.map(
-            lambda x: jnp.zeros(MAX_CHUNK, x.dtype), (blank.loss, blank.tokens)
-        )
+        columns = jax.tree.map(lambda x: jnp.zeros(MAX_CHUNK, x.dtype), _entries(blank))
         state, result = jax.lax.while_loop(
             lambda carry: (carry[0].step < args.stop) & ~carry[1].halted,
             record,
-            (state, blank._replace(halted=~is_live, losses=losses, tokens=tokens)),
+            (state, _with_columns(blank._replace(halted=~is_live), columns)),
         )
     else:
         state, result = advance(state)
-        losses, tokens = jax.tree.map(jnp.atleast_1d, (result.loss, result.tokens))
-        result = result._replace(losses=losses, tokens=tokens)
+        result = _with_columns(result, jax.tree.map(jnp.atleast_1d, _entries(result)))
     result = jax.lax.with_sharding_constraint(result, step.sharding.replicated)
     return step._lay_out(state, batch_spec), result
+
+
+def _entries(attempt: ChunkResult) -> tuple[Any, ...]:
+    return attempt.loss, attempt.tokens, attempt.grad_norms
+
+
+def _with_columns(result: ChunkResult, columns: tuple[Any, ...]) -> ChunkResult:
+    return result._replace(losses=columns[0], tokens=columns[1], grad_norms=columns[2])
 
 
 def _exceeds(bounds: HaltBounds, result: ChunkResult) -> jax.Array:

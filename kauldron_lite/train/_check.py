@@ -1,6 +1,7 @@
 """Everything that can be found wrong with a trainer by shapes alone, before step 1."""
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Iterator
 
@@ -10,9 +11,9 @@ from kauldron_lite import kontext
 from kauldron_lite._errors import UserError, located
 from kauldron_lite._tables import format_table
 from kauldron_lite._timeline import Timeline
-from kauldron_lite.callbacks import prepare_callback
+from kauldron_lite.callbacks import guard_of, prepare_callback
 from kauldron_lite.checkpoints import require_ranking_metric
-from kauldron_lite.data import require_a_batch
+from kauldron_lite.data import Stream, require_a_batch
 from kauldron_lite.evals import check_evaluators, inline
 from kauldron_lite.loop import Job, last_step_of, require_enough_data
 from kauldron_lite.optim import has_eval_weights, with_eval_weights
@@ -76,9 +77,11 @@ def checked_job(trainer: Experiment, *, has_state: bool = False) -> Job:
     names += [f"{name}/{tag}" for name in evaluators for tag in tags[name]]
     if not any(name.endswith(("/", "/metrics")) for name in names):  # Else only running tells.
         require_ranking_metric(trainer.checkpointer, names)
+    guard = guard_of(trainer.callbacks)
     job = Job(
         **{name: getattr(trainer, name) for name in _PASSED_ON},
-        program=program,
+        program=dataclasses.replace(program, guarded=guard.is_active),
+        guard=guard,
         metric_names=names,
         timeline=Timeline(trainer.steps_per_epoch),
         evaluators=evaluators,
@@ -96,6 +99,9 @@ def checked_job(trainer: Experiment, *, has_state: bool = False) -> Job:
     for name, callback in job.callbacks.items():
         with located(f"callbacks.{name}"):
             prepare_callback(callback, job, lambda: trainer.context_specs)
+    if guard.is_active and job.can_rewind:
+        with located("SpikeGuard could not rewind"):
+            Stream(trainer.train_ds, batch).require_rereading()
     return job
 
 

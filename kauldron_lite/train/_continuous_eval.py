@@ -104,6 +104,15 @@ class _Task:
         self.done = step
 
 
+def drop_void_results(trainer: Experiment) -> None:
+    """Cuts the standalone evaluators' results back after a rewind. A running job does its own."""
+    for evaluator in trainer.evals.values():
+        if isinstance(evaluator.run, Standalone) and (trainer.workdir / evaluator.name).exists():
+            task = _Task(evaluator, trainer.workdir)
+            with contextlib.suppress(UserError), task.started(Workdir(trainer.workdir).starts()):
+                pass
+
+
 class ContinuousEvaluator:
     """Evaluates the checkpoints of the run in `source`. It writes only to evaluators' folders."""
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 from kauldron_lite import konfig
 from kauldron_lite._errors import UserError, located
 from kauldron_lite.evals import check_evaluators
-from kauldron_lite.loop import Job, Launcher, printing_messages, warn_of_old_classes
+from kauldron_lite.loop import Job, Launcher, printing_messages, rewind_by_hand, warn_of_old_classes
 from kauldron_lite.optim import with_eval_weights
 from kauldron_lite.sharding import warn_of_cpu_fallback
 from kauldron_lite.state import AuxiliariesState, TrainState
@@ -70,6 +70,19 @@ class Trainer(Experiment):
                     )
             return final, aux
 
+    def rewind(self, step: int | None = None, skip_batches: int = 0) -> None:
+        """Takes the workdir back to a checkpoint, from which the next `train()` goes on.
+
+        Later checkpoints and a copy of the logs are set aside in `checkpoints/abandoned_<n>`.
+
+        Args:
+            step: The checkpoint's. By default the latest.
+            skip_batches: How many batches to pass over there. With none, the run repeats itself.
+        """
+        with printing_messages():
+            rewind_by_hand(self._job_of_the_past(), step, skip_batches)
+            _continuous_eval.drop_void_results(self)
+
     def check(self) -> str:
         """Looks for mistakes by shapes alone, as `train` does first. Returns a report."""
         if self.setup.eval_only:
@@ -94,6 +107,12 @@ class Trainer(Experiment):
             self.setup.run(self)
             warn_of_cpu_fallback(self.sharding)
             return _continuous_eval.ContinuousEvaluator(self, evaluators, source).run(timeout)
+
+    def _job_of_the_past(self) -> Job:
+        if self.setup.eval_only:
+            raise UserError("An eval-only trainer has no updates. Use the trainer of aux.workdir.")
+        self.setup.run(self)
+        return _check.checked_job(self, has_state=True)
 
     @functools.cached_property
     def _launcher(self) -> Launcher:

@@ -2,6 +2,7 @@
 
 from kauldron_lite._errors import explain_missing_names
 from kauldron_lite.writers._base import NoopWriter, WriterBase
+from kauldron_lite.writers._copies import copy_logs as copy_logs
 from kauldron_lite.writers._jsonl import JsonlWriter, read_rows
 from kauldron_lite.writers._multi import KDMetricWriter, MultiWriter
 from kauldron_lite.writers._rehearsal import require_writable as require_writable
