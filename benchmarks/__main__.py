@@ -33,7 +33,7 @@ SPEED_TARGETS = {
 # Our other arms of a workload, and the share of the plain one's speed that each must keep.
 STYLES = {"ours, NNX": 0.9, "ours, Equinox": 0.9}
 VARIANTS = {
-    "watched": {"ours + callback": 0.95, "ours + armed hook": 0.95},
+    "watched": {"ours + callback": 0.95, "ours + armed hook": 0.95, "ours + armed guard": 0.95},
     "tiny_styles": STYLES,
     "styles": STYLES,
 }

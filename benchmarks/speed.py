@@ -17,6 +17,7 @@ ARMS = {
     "ours, Equinox": ("ours", ("equinox",), None),
     "nnx.jit": ("by_hand_instances", ("nnx",), None),
     "eqx.filter_jit": ("by_hand_instances", ("equinox",), None),
+    "ours + armed guard": ("ours", ("guard",), None),
     "baseline": ("ours", (), None),
     "hand-written": ("by_hand", (), None),
     "Keras": ("with_keras", (), "keras"),

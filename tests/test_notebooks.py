@@ -41,7 +41,7 @@ EXPECTED = {
         """,
     ),
     "03_hunting_a_nan": (
-        {"fail": [LOSS], "hook": [LOSS], "callback": [LOSS], "fix": [LOSS]},
+        {"fail": [LOSS], "hook": [LOSS], "callback": [LOSS], "replay": [LOSS], "fix": [LOSS]},
         """
         before, _, hidden, activation = (x.value for x in hooks.reports["look"].results)
         assert 1 < before["max"] < 10 and 100 < hidden["max"] < 1000
@@ -49,7 +49,7 @@ EXPECTED = {
         assert min(guard.skipped) == bad_step and "'activation'" in guard.skipped[bad_step]
         assert {brightest.seen.pop(step) for step in guard.skipped} == {(1234, 255)}
         assert {peak for _, peak in brightest.seen.values()} == {1}
-        assert state.step == 100
+        assert found == [1234] and state.step == 100
         """,
     ),
     "04_fine_tuning": (

@@ -39,6 +39,7 @@ def build(workload, _steps, extra=None):
     keys = {"logits": "preds.logits", "labels": "batch.y"}
     hook = kd.hooks.Hook(when=kd.hooks.GradNorm(above=1e9))
     extras = {"callback": Reader(), "hook": kd.hooks.HookManager(hooks={"never": hook})}
+    extras["guard"] = kd.callbacks.SpikeGuard()
     trainer = kd.train.Trainer(
         train_ds=Streamed(ds=ds) if workload.is_streamed else ds,
         model=model,

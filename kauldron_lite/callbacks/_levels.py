@@ -33,8 +33,11 @@ def spike_limit(values: np.ndarray, first: float, margin: float) -> float:
     if len(values) < _LEAST_VALUES or not values.any():
         return math.inf
     ordered = np.sort(values)
-    middle, top = ordered[len(values) // 2], ordered[-1 - max(len(values) // 32, 1)]
+    middle, top = ordered[len(values) // 2], _top(ordered)
     if ordered[0] > 0 and first > 0:
+        tame = ordered[ordered <= _MOST_BY_SPREAD * middle]
+        if len(tame) > 0.9 * len(ordered):  # A bad example may have come before there were limits.
+            top = _top(tame)
         by_spread = middle * math.exp(min(_spread(np.log(values)), math.log(_MOST_BY_SPREAD)))
         return float(max(by_spread, top * (1 + margin), top + _HARMLESS_SHARE * first))
     scale = max(abs(first), abs(top), abs(middle))  # Ratios mean nothing where the sign changes.
@@ -54,6 +57,10 @@ def drift_limit(best: float, first: float) -> float:
 def is_nearer(value: float, low: float, high: float) -> bool:
     """Whether `value` is nearer to `low` than to `high`: by their ratios, if all are positive."""
     return value <= (math.sqrt(low * high) if low > 0 and high > 0 else (low + high) / 2)
+
+
+def _top(ordered: np.ndarray) -> float:
+    return ordered[-1 - max(len(ordered) // 32, 1)]
 
 
 def _spread(values: np.ndarray) -> float:

@@ -132,7 +132,7 @@ class _Memory:
         def mark(plain: list[Any]) -> _Mark:
             return _Mark(plain[0], Cursor(**plain[1]), plain[2])
 
-        rebuilt = {
+        rebuilt: dict[str, Any] = {
             "window": np.reshape(saved["window"], (-1, 2)),
             "review": saved["review"] and mark(saved["review"]),
             "marks": [mark(plain) for plain in saved["marks"]],
@@ -150,6 +150,7 @@ class _Policy(Guard):
     def start(self, step: int) -> None:
         if step != self.memory.step:
             self.memory = _Memory(step=step, began=step)
+        self.memory.spikes = [x for x in self.memory.spikes if x.step <= step]
 
     def next_review(self, step: int) -> int:
         period = _EARLY_PERIOD if step < self.memory.began + _EARLY_STEPS else _PERIOD
@@ -197,9 +198,7 @@ class _Policy(Guard):
         is_mild = not problem and all(values[i] < _MILD * abs(memory.limits[i]) for i in over)
         if len(recent) >= patience or (is_mild and len(mild) >= 2 * patience):
             spikes = recent if len(recent) >= patience else mild
-            trouble = (
-                f"{reason} {len(spikes)} updates have been refused since step {spikes[0].step}"
-            )
+            trouble = f"{reason} {len(spikes)} updates were refused from step {spikes[0].step} on"
             if problem:
                 return self._rewind(step, trouble, past, NonFiniteError)
             refused = np.array([(x.loss, x.grad_norm) for x in spikes])

@@ -14,6 +14,8 @@ from kauldron_lite.checkpoints._errors import (
     DamagedCheckpointError,
     MissingCheckpointError,
 )
+from kauldron_lite.checkpoints._fork import Fork
+from kauldron_lite.checkpoints._fork import Forked as Forked
 from kauldron_lite.checkpoints._loaders import MultiTransform, PartialKauldronLoader
 from kauldron_lite.checkpoints._loaders import saved_names as saved_names
 from kauldron_lite.checkpoints._rewinding import abandoned_folder as abandoned_folder
@@ -30,6 +32,7 @@ __all__ = [
     "CheckpointError",
     "Checkpointer",
     "DamagedCheckpointError",
+    "Fork",
     "InitTransform",
     "MissingCheckpointError",
     "MultiTransform",

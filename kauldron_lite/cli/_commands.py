@@ -10,7 +10,7 @@ from kauldron_lite.cli._check import add_check_flags, check
 from kauldron_lite.cli._compare import add_compare_flags, compare
 from kauldron_lite.cli._config_flags import add_config_flags, load_trainer, names, resolve_trainer
 from kauldron_lite.cli._export import add_export_flags, export
-from kauldron_lite.cli._recovery import add_rewind_flags, rewind
+from kauldron_lite.cli._recovery import add_replay_flags, add_rewind_flags, replay, rewind
 
 
 def add_commands(commands: Any) -> None:
@@ -29,6 +29,7 @@ def add_commands(commands: Any) -> None:
     add_export_flags(add("export", export))
     add_chat_flags(add("chat", chat))
     add_rewind_flags(add("rewind", rewind))
+    add_replay_flags(add("replay", replay))
 
     evaluate = add("eval", _evaluate)
     add_config_flags(evaluate)

@@ -13,6 +13,7 @@ class Prefetcher(Iterator[_T]):
 
     def __init__(self, items: Iterable[_T], depth: int) -> None:
         self._ready: queue.SimpleQueue[tuple[_T] | BaseException] = queue.SimpleQueue()
+        self._taken: list[tuple[_T] | BaseException] = []
         self._room = threading.Semaphore(depth)
         self._is_closed = False
         self._thread = threading.Thread(
@@ -22,13 +23,27 @@ class Prefetcher(Iterator[_T]):
     def __next__(self) -> _T:
         if self._is_closed:
             raise StopIteration
-        if self._thread.ident is None:
-            self._thread.start()
-        if isinstance(item := self._ready.get(), BaseException):
+        self._start()
+        item = self._taken.pop() if self._taken else self._ready.get()
+        if isinstance(item, BaseException):
             self._is_closed = True
             raise item
         self._room.release()
         return item[0]
+
+    def is_ready(self, timeout: float) -> bool:
+        """Whether `next` would return at once, after waiting up to `timeout` seconds for that."""
+        if not (self._is_closed or self._taken):
+            self._start()
+            try:
+                self._taken.append(self._ready.get(timeout=timeout))
+            except queue.Empty:
+                return False
+        return True
+
+    def peek(self) -> _T | None:
+        """The item that `is_ready` has found, or None if that was the end or an error."""
+        return self._taken[0][0] if self._taken and isinstance(self._taken[0], tuple) else None
 
     def close(self, timeout: float | None = 1) -> None:
         """Stops reading. A source that is stuck is left behind after `timeout` seconds."""
@@ -36,6 +51,10 @@ class Prefetcher(Iterator[_T]):
         self._room.release()
         if self._thread.is_alive():
             self._thread.join(timeout)
+
+    def _start(self) -> None:
+        if self._thread.ident is None:
+            self._thread.start()
 
     def _work(self, items: Iterable[_T]) -> None:
         try:

@@ -17,6 +17,7 @@ from kauldron_lite.inspect._sizing import describe_step as describe_step
 from kauldron_lite.inspect._specs import plot_context, plot_sharding
 from kauldron_lite.inspect._targets import find_target as find_target
 from kauldron_lite.inspect._trainer import show_trainer_info
+from kauldron_lite.inspect._update import report_update as report_update
 
 __all__ = [
     "Profiler",

@@ -50,6 +50,13 @@ def read_status(workdir: epath.Path) -> tuple[str, int | None, str]:
     state, step, silence = status["state"], status["step"], time.time() - status["updated"]
     if state == "error":
         return "failed", step, str(status.get("error", ""))
+    is_alive = (
+        runs_here(status)
+        if status["host"] == socket.gethostname()
+        else silence < _SECONDS_OF_SILENCE
+    )
+    if "stalled" in status and (is_alive or state == "stalled"):
+        return "stalled", step, str(status["stalled"])
     if state == "running" and status["host"] == socket.gethostname():
         return "running" if runs_here(status) else "killed", step, ""
     if state == "running" and silence > _SECONDS_OF_SILENCE:

@@ -4,6 +4,7 @@ import os
 import pathlib
 import re
 import subprocess
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from kauldron_lite._paths import is_remote
 from kauldron_lite.launch._local import noting_signals, supervise
 from kauldron_lite.launch._plan import Run
 from kauldron_lite.launch._sweep import digest
+from kauldron_lite.loop import Workdir
 
 
 def submit(runs: Sequence[Run], num_processes: int, logs: str, *, dry_run: bool) -> None:
@@ -88,10 +90,12 @@ def _be_job(run: Run, num_processes: int) -> None:
     """What each node does. Pre-emption, the time limit and `scancel` all arrive as SIGTERM."""
     me = import_extra("submitit", extra="slurm").JobEnvironment()
     coordinator = f"{me.hostnames[0]}:{20_000 + int(me.job_id) % 10_000}" * (me.num_nodes > 1)
+    began = time.time()
     with noting_signals() as signals:
         if supervise(run, num_processes, signals, node=me.node, coordinator=coordinator):
             return
-        if not signals:
+        status = Workdir(run.workdir).status() or {}  # Every node can read it.
+        if not (signals or ("stalled" in status and status["updated"] >= began)):
             raise SystemExit(f"The run in {run.workdir} has failed.")
         # A job that no longer counts as running was cancelled, or Slurm itself is requeuing it.
         if me.node or _call("squeue", "--noheader", "--format=%T", "-j", me.job_id) != "RUNNING":

@@ -9,6 +9,7 @@ from kauldron_lite.callbacks import Callback, Guard, RunInfo
 from kauldron_lite.checkpoints import BaseCheckpointer, Checkpointer
 from kauldron_lite.data import Pipeline, known_length
 from kauldron_lite.evals import EvaluatorBase
+from kauldron_lite.loop._watchdog import Patience
 from kauldron_lite.sharding import ShardingStrategy
 from kauldron_lite.state import TrainState
 from kauldron_lite.step import ChunkProgram
@@ -39,6 +40,7 @@ class Job(RunInfo):
     guard: Guard
     checkpointer: BaseCheckpointer
     writer: WriterBase
+    patience: Patience
     name: str
     tags: tuple[str, ...]
     config_json: Callable[[], str]

@@ -14,10 +14,12 @@ from kauldron_lite.data import classes_of
 from kauldron_lite.loop._clock import Clock
 from kauldron_lite.loop._console import where_results_are
 from kauldron_lite.loop._job import Job
+from kauldron_lite.loop._record import Record
 from kauldron_lite.loop._rewind import settled_record
 from kauldron_lite.loop._run import Run
 from kauldron_lite.loop._snapshot import Snapshot
 from kauldron_lite.loop._start import find_snapshot
+from kauldron_lite.loop._watchdog import Watchdog
 from kauldron_lite.loop._workdir import Workdir
 from kauldron_lite.sharding import barrier
 from kauldron_lite.state import AuxiliariesState, TrainState
@@ -39,6 +41,7 @@ class Launcher:
     def __init__(self, workdir: epath.Path | None) -> None:
         self._path = workdir
         self.kept: TrainState | None = None
+        self.record = Record()  # Of the last launch, for a replay with no workdir.
 
     def launch(self, prepare: Callable[[], Job], given: TrainState | None) -> Outcome:
         """Trains the job that `prepare` checks: from `given`, the latest checkpoint or step 0."""
@@ -64,6 +67,7 @@ class Launcher:
 
     def _keep(self, launch: "_Launch") -> None:
         run = launch.run
+        self.record = run.progress.record
         is_interrupted = launch.reason == "interrupted" or run.events.interrupts.signal
         if is_interrupted and run.executor.is_valid and run.job.checkpointer.path(0) is None:
             self.kept = run.events.snapshot()
@@ -80,6 +84,14 @@ class _Launch:
         run.restore(snapshot)  # Up to here, a launch that is refused has changed no file.
         self.run, self.reason, self._workdir = run, "error", workdir
         self._resumed_at = None if snapshot.is_new else snapshot.progress.step
+        self._watchdog = Watchdog(
+            run.job.patience,
+            run.clock,
+            workdir,
+            run.events.interrupts,
+            save=run.save_while_idle,
+            write_status=lambda state: workdir.write_status(state, **self._facts()),
+        )
         self._is_format_1 = snapshot.is_format_1
         earlier = (workdir.status() or {}).get("step")
         self._is_first = earlier is None and not snapshot.is_saved
@@ -115,7 +127,7 @@ class _Launch:
     def reported(self) -> Iterator[None]:
         """Keeps `status.json` true during the block and after it."""
         try:
-            with self._workdir.heartbeat(self._facts):
+            with self._workdir.heartbeat(self._facts), self._watchdog.watching():
                 yield
         except BaseException as error:
             with contextlib.suppress(UserError):  # The first error matters more.
@@ -167,7 +179,7 @@ class _Launch:
             "step": self.run.progress.step,
             "num_train_steps": self.run.schedule.last_step,
             "tags": list(self.run.job.tags),
-        }
+        } | ({"stalled": complaint} if (complaint := self._watchdog.complaint) else {})
 
     def _closing_words(self) -> str:
         run, workdir = self.run, self._workdir.path

@@ -64,7 +64,7 @@ class Record:
                 refusals, tuple(Rewind(**x) for x in saved["rewinds"]), saved["is_rewinding"]
             )
         except (KeyError, TypeError) as error:
-            raise UserError(f"{workdir.path}/{_FILE} is damaged: {error!r}") from None
+            raise UserError(f"{workdir.path}/{_FILE} is damaged: {error!r}.") from None
 
     def write(self, workdir: Workdir) -> None:
         """Replaces the file in one move."""

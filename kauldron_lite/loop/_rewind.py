@@ -80,7 +80,8 @@ def _resolve(job: Job, record: Record, wish: Rewind) -> Rewind:
     checkpoint = usable_step(job.checkpointer, wish.step, or_earlier=wish.by_guard)
     if wish.by_guard:
         return wish._replace(checkpoint=checkpoint)
-    progress = saved_progress(job, checkpoint, job.checkpointer.read_progress(checkpoint))
+    saved = job.checkpointer.read_progress(checkpoint)
+    progress = saved_progress(Workdir(job.workdir), checkpoint, saved)
     first = Stream(job.train_ds, job.batch_spec).seek(progress.cursor).batches
     try:
         lead = first + wish.skip_batches - checkpoint

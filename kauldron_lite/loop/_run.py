@@ -9,7 +9,8 @@ import dataclasses
 import functools
 import logging
 import math
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -30,6 +31,7 @@ from kauldron_lite.loop._report import Reporter, named
 from kauldron_lite.loop._rewind import agreed_wish, rewind_workdir
 from kauldron_lite.loop._saver import Saver
 from kauldron_lite.loop._schedule import Attempt, Plan, Schedule
+from kauldron_lite.loop._signals import WaitAbandoned
 from kauldron_lite.loop._snapshot import EpochLoss, Snapshot
 from kauldron_lite.loop._source import Block, DataSource
 from kauldron_lite.loop._start import find_snapshot
@@ -67,6 +69,7 @@ class Run:
         self.schedule = Schedule.of(job, events.callbacks.triggers, has_epochs=has_epochs)
         self.failure: BaseException | None = None
         self._diagnosis = Diagnosis(job.trainstep)
+        self._is_idle, self._idle_lock = False, threading.Lock()
         self._before_step: dict[str, Json] = {}  # Of the callbacks that were told of it.
 
     def restore(self, snapshot: Snapshot) -> None:
@@ -163,7 +166,7 @@ class Run:
             self._rewind_if_asked()
 
     def _winds_up(self) -> bool:
-        """Saves the last step. Returns whether a callback that hears of it starts training again."""
+        """Saves the last step. Returns whether a callback that hears of it rewinds."""
         events = self.events
         if self.executor.step or not (self.failure or events.is_interrupted):
             self._save()
@@ -267,8 +270,15 @@ class Run:
         """The batches from `step` on. With None the data has ended or failed, which is noted."""
         try:
             with self.clock.on("data wait"):
-                block = self.source.block_from(step)
+                is_busy = self.executor.queued != self.executor.step
+                if is_busy and self.source.is_late(step):
+                    return None  # The chunks in flight come in first, so that a stall can be saved.
+                with self._idling(not is_busy), self.events.interrupts.waiting():
+                    block = self.source.block_from(step)
             self.reporter.bar.note_waiting(self.clock)
+        except WaitAbandoned:
+            self.events.vote()
+            return None
         except (Exception, KeyboardInterrupt) as error:
             if self.events.interrupts.is_urgent or jax.process_count() > 1:
                 raise
@@ -282,12 +292,31 @@ class Run:
             self.failure = UserError(f"train_ds ended after {step} batches, short of step {stop}.")
         return block
 
+    @contextlib.contextmanager
+    def _idling(self, is_idle: bool) -> Iterator[None]:
+        self._is_idle = is_idle
+        try:
+            yield
+        finally:
+            with self._idle_lock:
+                self._is_idle = False
+
+    def save_while_idle(self) -> bool:
+        """For the watchdog's thread: saves if the loop only waits for data, and holds it there."""
+        with self._idle_lock:
+            is_new = self._is_idle and self.progress.step not in (0, self.saver.step)
+            if is_new and self.job.checkpointer.path(0):
+                self._start_saving()
+                self.job.checkpointer.wait_until_finished()
+                return True
+        return False
+
     def _finds_data_ended(self) -> bool:
         """Data of unknown length that is not read ahead shows its end only by the next draw."""
         if self.source.reads_ahead or self.schedule.last_step is not None:
             return False
         is_empty = not self.job.train_ds.endless and not self._block_from(self.executor.step)
-        return is_empty and not self.failure
+        return is_empty and self.schedule.last_step is not None
 
     def _end_at(self, last_step: int | None) -> None:
         self.schedule = dataclasses.replace(self.schedule, last_step=last_step)
@@ -300,6 +329,7 @@ class Run:
         return contextlib.nullcontext()
 
     def _record(self, chunk: Chunk) -> None:
+        self.clock.move("steps")
         if len(chunk.losses):
             cursor = chunk.block.cursor(chunk.stop)
             self.progress.add(chunk.losses, chunk.tokens, cursor, self.job.timeline)
@@ -373,6 +403,7 @@ class Run:
                 located(f"evals.{name}"),
                 observing(evaluator, observer),
             ):
+                self.clock.move(f"evals.{name}")  # Each has a pace of its own.
                 scalars = scalars_of(evaluator.evaluate(self.executor.state, step))
             self.reporter.add_evaluation(name, step, scalars)
             metrics = (metrics or {}) | named(name, scalars)
@@ -421,12 +452,17 @@ class Run:
         if self.events.take(Request.SAVE) or self.saver.step != self.progress.step:
             ignored = [NonFiniteError] if if_finite else []
             with self.clock.on("saving"), contextlib.suppress(*ignored):
-                self.reporter.flush(self.progress.step)
-                self.progress.callbacks = self.events.callbacks.state_dicts()
-                self.progress.callbacks |= self._before_step if is_before_error else {}
-                state, metrics = self.executor.state, self.reporter.metrics
-                back = self.job.guard.way_back_to
-                back = back and max(back, self.progress.record.earliest_step)
-                self.saver.save(
-                    state, self.progress, metrics, way_back_to=back, rotates=not is_before_error
-                )
+                self._start_saving(is_before_error=is_before_error)
+
+    def _start_saving(self, *, is_before_error: bool = False) -> None:
+        progress, back = self.progress, self.job.guard.way_back_to
+        self.reporter.flush(progress.step)
+        progress.callbacks = self.events.callbacks.state_dicts()
+        progress.callbacks |= self._before_step if is_before_error else {}
+        self.saver.save(
+            self.executor.state,
+            progress,
+            self.reporter.metrics,
+            way_back_to=back and max(back, progress.record.earliest_step),
+            rotates=not is_before_error,
+        )

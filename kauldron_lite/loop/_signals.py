@@ -1,10 +1,15 @@
 """Turns Ctrl-C and SIGTERM into a request that the loop serves between two chunks."""
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Iterator
 from typing import Any
+
+
+class WaitAbandoned(BaseException):
+    """Raised in a wait for data that a signal has cut short."""
 
 
 class Interrupts:
@@ -17,7 +22,7 @@ class Interrupts:
 
     def __init__(self) -> None:
         self.signal = 0
-        self.is_urgent = False
+        self.is_urgent = self._is_waiting = self._is_fed_up = False
 
     @contextlib.contextmanager
     def deferred(self) -> Iterator[None]:
@@ -39,6 +44,23 @@ class Interrupts:
                 raise
             self.signal = self.signal or signal.SIGINT
 
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """A block that `stop_waiting` may end with `WaitAbandoned`."""
+        self._is_waiting = True
+        try:
+            yield
+        finally:
+            self._is_waiting = False
+
+    def stop_waiting(self) -> None:
+        """From another thread: if a signal has come, it is sent again to wake the main thread."""
+        if self.signal and self._is_waiting and not self._is_fed_up and os.name == "posix":
+            main = threading.main_thread().ident
+            if main and signal.getsignal(signal.SIGTERM) == self._note:
+                self._is_fed_up = True
+                signal.pthread_kill(main, signal.SIGTERM)
+
     def raise_if_any(self) -> None:
         """Raises what the signal stands for. SIGTERM gives the shell's status for it, 143."""
         if self.signal == signal.SIGINT:
@@ -47,6 +69,10 @@ class Interrupts:
             raise SystemExit(128 + self.signal)
 
     def _note(self, number: int, _frame: Any) -> None:
+        if self._is_fed_up and self._is_waiting:
+            self._is_waiting = False
+            raise WaitAbandoned
+        self._is_fed_up = False
         if self.signal and number == signal.SIGINT:
             self.is_urgent = True
             raise KeyboardInterrupt("Stopped at once. Train again to carry on.")

@@ -2,12 +2,14 @@
 
 import bisect
 import collections
+import copy
 import dataclasses
 import functools
 import itertools
 import math
+import threading
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +20,7 @@ from kauldron_lite._types import Batch
 from kauldron_lite.data import Cursor, Prefetcher, Stream
 from kauldron_lite.sharding import ShardingStrategy, all_reduce_max
 from kauldron_lite.state import TrainState
-from kauldron_lite.step import MAX_CHUNK, Batches, Stack, size_of, specs_of, stack_batches
+from kauldron_lite.step import MAX_CHUNK, Batches, Span, Stack, size_of, specs_of, stack_batches
 
 _BLOCK_BYTES = 16 * 2**20
 _SHORT_STACK_BYTES = 2**18  # Padding to this is all that a rare shape can waste in a block.
@@ -75,6 +77,59 @@ class Block:
         return self.cursor_after(step - self.start)
 
 
+class _Draft:
+    """The block that is being filled. Its lock is free only while a batch is being drawn."""
+
+    def __init__(self, start: int) -> None:
+        self.start, self.lock = start, threading.Lock()
+        self.spans: list[Span] = []
+        self.cursors: collections.deque[Cursor] = collections.deque()
+        self.lock.acquire()
+
+    def batches(self, pairs: Iterator[tuple[Batch, Cursor]]) -> Iterator[Batch]:
+        while True:
+            self.lock.release()
+            try:
+                pair = next(pairs, None)
+            finally:
+                self.lock.acquire()
+            if pair is None:
+                return
+            self.cursors.append(pair[1])
+            yield pair[0]
+
+    def begin(self, spans: list[Span]) -> None:
+        self.spans = spans
+
+    def finish(self, spans: list[Span]) -> Block:
+        block = self._block(spans)
+        for _ in range(block.stop - self.start):
+            self.cursors.popleft()
+        self.start, self.spans = block.stop, []
+        return block
+
+    def so_far(self, *, less: int) -> Block | None:
+        """For another thread: the batches but the last `less`, if the source keeps it waiting."""
+        if not self.lock.acquire(blocking=False):
+            return None
+        try:
+            spans = [x._replace(stack=copy.copy(x.stack)) for x in self.spans]
+            spans[-1:] = [
+                x._replace(stop=x.stop - less) for x in spans[-1:] if x.stop - less > x.start
+            ]
+            return self._block(spans) if spans else None
+        finally:
+            self.lock.release()
+
+    def _block(self, spans: Sequence[Span]) -> Block:
+        segments, step = [], self.start
+        for stack, start, stop in spans:
+            segments.append(Segment(step, step + stop - start, stack.on_device, step - start))
+            step = segments[-1].stop
+        cursors = dict(zip(range(1, step - self.start + 1), self.cursors, strict=False))
+        return Block(segments, cursors.__getitem__)
+
+
 class DataSource:
     """The blocks of a stream. `get_state` serves one that makes its batches from the weights.
 
@@ -100,6 +155,8 @@ class DataSource:
         if isinstance(self._blocks, Prefetcher):
             self._blocks.close(timeout=None)  # Its source may be one object with one position.
         self._held, cursor = [], self.stream.skip(cursor, skip, self._get_state)
+        self._draft: _Draft | None = None
+        self._may_end = peek  # Then a batch is used only once it is known whether it is the last.
         if self.is_resident:
             self._blocks = self._indexed(cursor, start, stop)
         elif self.reads_ahead:
@@ -109,14 +166,33 @@ class DataSource:
 
     def block_from(self, step: int) -> Block | None:
         """The block for the update that starts from `step`, or None if the data has ended."""
-        for held in self._held:
-            if held.start <= step < held.stop:
-                return held
+        while self.is_late(step):
+            pass
+        if held := self._held_for(step):
+            return held
         block = next(self._blocks, None)
         _require_hosts_alike(block, step)
         if block is not None:
             self._held.append(block)
         return block
+
+    def is_late(self, step: int) -> bool:
+        """Whether the block for `step` takes over a second to come. Several hosts cannot tell.
+
+        Batches that were drawn before the source went silent are not kept waiting.
+        """
+        if not isinstance(self._blocks, Prefetcher) or jax.process_count() > 1:
+            return False
+        if self._held_for(step):
+            return False
+        while self._blocks.is_ready(timeout=1):
+            if (block := self._blocks.peek()) is None or block.stop > step:
+                return False
+            next(self._blocks)  # Its batches were all used while it was a draft.
+        part = self._draft and self._draft.so_far(less=self._may_end)
+        if part and part.start <= step < part.stop:
+            self._held.append(part)
+        return not self._held_for(step)
 
     def release(self, step: int) -> None:
         """Lets go of the blocks before `step`. Until then the loop can go back to them."""
@@ -126,6 +202,9 @@ class DataSource:
         """Stops reading."""
         if isinstance(self._blocks, Prefetcher):
             self._blocks.close()
+
+    def _held_for(self, step: int) -> Block | None:
+        return next((held for held in self._held if held.start <= step < held.stop), None)
 
     def _indexed(self, cursor: Cursor, step: int, stop: int | None) -> Iterator[Block]:
         stream, put = self.stream, self._sharding.put_replicated
@@ -161,23 +240,16 @@ class DataSource:
     def _stacked(
         self, pairs: Iterator[tuple[Batch, Cursor]], step: int, seconds: float
     ) -> Iterator[tuple[Block, bool]]:
-        waiting: collections.deque[Cursor] = collections.deque()
-
-        def batches() -> Iterator[Batch]:
-            for batch, cursor in pairs:
-                waiting.append(cursor)
-                yield batch
-
+        draft = self._draft = _Draft(step)
         limits = {"max_batches": MAX_CHUNK, "max_bytes": _BLOCK_BYTES}
         for spans, is_last in stack_batches(
-            batches(), self._new_stack, **limits, max_seconds=seconds
+            draft.batches(pairs),
+            self._new_stack,
+            **limits,
+            max_seconds=seconds,
+            on_group=draft.begin,
         ):
-            segments = []
-            for stack, start, stop in spans:
-                segments.append(Segment(step, step + stop - start, stack.on_device, step - start))
-                step = segments[-1].stop
-            cursors = {n + 1: waiting.popleft() for n in range(step - segments[0].start)}
-            yield Block(segments, cursors.__getitem__), is_last
+            yield draft.finish(spans), is_last
 
     def _new_stack(self, batch: Batch) -> Stack:
         """Its length is part of the program, so it follows from the shape and never from timing."""

@@ -5,7 +5,7 @@ import logging
 
 from kauldron_lite._errors import UserError
 from kauldron_lite._types import Json
-from kauldron_lite.checkpoints import resume
+from kauldron_lite.checkpoints import DamagedCheckpointError, Forked, MissingCheckpointError, resume
 from kauldron_lite.data import Cursor, Stream, batch_size_of
 from kauldron_lite.loop._executor import copy_of, placed_like
 from kauldron_lite.loop._job import Job
@@ -25,9 +25,32 @@ def find_snapshot(job: Job, given: TrainState | None, record: Record) -> Snapsho
     `record` is the workdir's. It holds for a run that has checkpoints there.
     """
     snapshot = (_latest_checkpoint(job) or _first(job)) if given is None else _in_hand(job, given)
-    state, progress = snapshot.state, snapshot.progress
     has_past = job.can_rewind and job.checkpointer.latest_step is not None
-    progress.record = (record if has_past else progress.record).up_to(progress.step)
+    return _completed(job, snapshot, record if has_past else snapshot.progress.record)
+
+
+def snapshot_before(job: Job, step: int, record: Record) -> Snapshot:
+    """From the last valid checkpoint before `step`, or else the start. It changes no file."""
+    steps = job.checkpointer.all_steps
+    void_after = record.rewinds[-1].checkpoint if record.is_rewinding else step
+    for earlier in reversed([x for x in steps if x < step and x <= void_after]):
+        try:
+            saved = job.checkpointer.read_progress(earlier)
+            state = job.checkpointer.restore(job.state_specs, step=earlier, donate=False)
+            return _completed(job, _require_same_data(job, _saved(job, state, saved)), record)
+        except (MissingCheckpointError, DamagedCheckpointError) as error:
+            _log.warning("%s Going further back.", error)
+    if (first := _first(job)).progress.step >= step:
+        raise UserError(
+            f"The run began at step {first.progress.step}, and has no usable checkpoint before "
+            f"step {step}. Its checkpoints are: {', '.join(map(str, steps)) or 'none'}."
+        )
+    return _completed(job, first, record)
+
+
+def _completed(job: Job, snapshot: Snapshot, record: Record) -> Snapshot:
+    state, progress = snapshot.state, snapshot.progress
+    progress.record = record.up_to(progress.step)
     opt_state, progress.hyperparams = follow_config(
         job.trainstep.optimizer, state.params, state.opt_state, progress.hyperparams
     )
@@ -36,16 +59,34 @@ def find_snapshot(job: Job, given: TrainState | None, record: Record) -> Snapsho
 
 def _first(job: Job) -> Snapshot:
     state, step = job.init_state(), job.trainstep
+    origin = progress_of(state)
     if type(step) is not TrainStep or not isinstance(step.init_transform, NoopTransform):
         require_same_specs(job.state_specs, specs_of(state), culprit="init_transform")
         state = copy_of(placed_like(job.state_specs, state))  # It may share a user's arrays.
+    if isinstance(origin, Forked):
+        return Snapshot(state, _forked(job, int(state.step), origin))
     return Snapshot(state, Progress.at(int(state.step)))
+
+
+def _forked(job: Job, step: int, origin: Forked) -> Progress:
+    """On the same data, it also passes over the batches that the other run will pass over."""
+    other = Workdir(origin.workdir)
+    progress = saved_progress(other, step, origin.progress)
+    if progress.num_examples == job.train_ds.num_examples:
+        progress.record = dataclasses.replace(Record.read(other), is_rewinding=False)
+    else:
+        _log.warning("train_ds is not the forked run's, so it starts at its batch %d.", step)
+    progress.cursor, progress.saved_steps = _cursor_in_hand(job, progress), ()
+    return progress
 
 
 def _latest_checkpoint(job: Job) -> Snapshot | None:
     if not (restored := resume(job.checkpointer, job.state_specs, job.init_state)):
         return None
-    snapshot = _saved(job, *restored)
+    return _require_same_data(job, _saved(job, *restored))
+
+
+def _require_same_data(job: Job, snapshot: Snapshot) -> Snapshot:
     then, now = snapshot.progress.num_examples, job.train_ds.num_examples
     if then is not None and now is not None and then != now:
         raise UserError(
@@ -56,15 +97,15 @@ def _latest_checkpoint(job: Job) -> Snapshot | None:
     return snapshot
 
 
-def saved_progress(job: Job, step: int, saved: Json) -> Progress:
-    """What a checkpoint of this run has for its `progress`."""
-    spec = Workdir(job.workdir).element_spec() if is_format_1(saved) else None
+def saved_progress(workdir: Workdir, step: int, saved: Json) -> Progress:
+    """What a checkpoint in `workdir` has for its `progress`."""
+    spec = workdir.element_spec() if is_format_1(saved) else None
     size = None if spec is None else batch_size_of(spec)
     return Progress.from_json(step, saved, format_1_batch_size=size)
 
 
 def _saved(job: Job, state: TrainState, saved: Json) -> Snapshot:
-    progress = saved_progress(job, int(state.step), saved)
+    progress = saved_progress(Workdir(job.workdir), int(state.step), saved)
     return Snapshot(state, progress, is_saved=True, is_format_1=is_format_1(saved))
 
 
@@ -79,7 +120,9 @@ def _in_hand(job: Job, given: TrainState) -> Snapshot:
             f"The state is of step {step}, but {job.workdir} has reached step {latest}. "
             "To branch off, use trainer.replace(workdir=...)."
         )
-    if (carried := progress_of(given)) and carried.step == step:
+    if isinstance(carried := progress_of(given), Forked):
+        return Snapshot(state, _forked(job, step, carried), is_saved=latest == step)
+    if carried and carried.step == step:
         progress = dataclasses.replace(carried, callbacks={})  # They know their own.
         snapshot = Snapshot(state, progress, is_saved=latest == step)
     elif latest == step:

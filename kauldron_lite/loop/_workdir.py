@@ -45,6 +45,7 @@ class Workdir:
     def __init__(self, path: epath.Path | None) -> None:
         self.path = path
         self._lock: Any = None
+        self._status_lock = threading.Lock()  # Several threads write it, through one draft.
 
     def read(self, name: str) -> str | None:
         """The text of a file, if it exists."""
@@ -200,7 +201,8 @@ class Workdir:
     def write_status(self, state: str, **facts: Any) -> None:
         """Writes `status.json`."""
         me = {"host": socket.gethostname(), "pid": os.getpid(), "updated": time.time()}
-        self.write("status.json", json.dumps({"state": state, **facts, **me}, indent=2))
+        with self._status_lock:
+            self.write("status.json", json.dumps({"state": state, **facts, **me}, indent=2))
 
     @contextlib.contextmanager
     def heartbeat(self, facts: Any) -> Iterator[None]:

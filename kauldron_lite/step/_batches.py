@@ -89,10 +89,12 @@ def stack_batches(
     max_batches: int,
     max_bytes: int,
     max_seconds: float = math.inf,
+    on_group: Callable[[list[Span]], None] = lambda group: None,
 ) -> Iterator[tuple[list[Span], bool]]:
     """Groups batches, with a stack for each shape. Yields each group, and whether it is the last.
 
-    The batches before a failure of their source are still yielded.
+    The batches before a failure of their source are still yielded. `on_group` is shown each group
+    as it begins, and may watch it grow.
     """
     group: list[Span] = []
     stacks: dict[Hashable, Stack] = {}
@@ -107,6 +109,7 @@ def stack_batches(
                 group, stacks, stack, count, size = [], {}, None, 0, 0
             if not group:
                 deadline = time.monotonic() + max_seconds
+                on_group(group)
             if stack is None or stack.count == stack.length:
                 stack = stacks[layout] = new_stack(batch)
             stack.add(batch)

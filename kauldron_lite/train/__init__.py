@@ -19,6 +19,7 @@ from kauldron_lite.step import (
     forward_with_loss,
 )
 from kauldron_lite.train._eval_only import warn_of_training_weights as warn_of_training_weights
+from kauldron_lite.train._replay import replay_update as replay_update
 from kauldron_lite.train._setup import Setup, TqdmInfo
 from kauldron_lite.train._trainer import Trainer
 from kauldron_lite.writers import (

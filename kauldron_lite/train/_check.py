@@ -15,7 +15,7 @@ from kauldron_lite.callbacks import guard_of, prepare_callback
 from kauldron_lite.checkpoints import require_ranking_metric
 from kauldron_lite.data import Stream, require_a_batch
 from kauldron_lite.evals import check_evaluators, inline
-from kauldron_lite.loop import Job, last_step_of, require_enough_data
+from kauldron_lite.loop import Job, Patience, last_step_of, require_enough_data
 from kauldron_lite.optim import has_eval_weights, with_eval_weights
 from kauldron_lite.step import (
     ChunkProgram,
@@ -88,6 +88,7 @@ def checked_job(trainer: Experiment, *, has_state: bool = False) -> Job:
         callbacks=trainer._all_callbacks,
         name=trainer.setup.tqdm_info.desc,
         tags=tuple(trainer.setup.tags),
+        patience=Patience(trainer.setup.stall_warning_secs, trainer.setup.stall_limit_secs),
         config_json=trainer._config_json,
         context_fields={
             "workdir": trainer.workdir,
@@ -103,6 +104,14 @@ def checked_job(trainer: Experiment, *, has_state: bool = False) -> Job:
         with located("SpikeGuard could not rewind"):
             Stream(trainer.train_ds, batch).require_rereading()
     return job
+
+
+def job_of_the_past(trainer: Experiment) -> Job:
+    """The job of a run that is to be rewound or replayed."""
+    if trainer.setup.eval_only:
+        raise UserError("An eval-only trainer has no updates. Use the trainer of aux.workdir.")
+    trainer.setup.run(trainer)
+    return checked_job(trainer, has_state=True)
 
 
 @contextlib.contextmanager

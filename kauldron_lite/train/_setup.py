@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from kauldron_lite._errors import require_positive
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TqdmInfo:
@@ -24,17 +26,25 @@ class Setup:
         tags: Labels for the run, kept in `status.json`. A string is split at its commas.
         tqdm_info: The progress bar.
         eval_only: Set by `Trainer.eval_only()`.
+        stall_warning_secs: The least time without progress that counts as a stall. By default two
+            minutes. A run whose steps, data or saves are slow gets more.
+        stall_limit_secs: Ends the process with status 75 once a stall has lasted this long.
     """
 
     deterministic: bool = False
     tags: str | Sequence[str] = ()
     tqdm_info: TqdmInfo = TqdmInfo()
     eval_only: bool = False
+    stall_warning_secs: float | None = dataclasses.field(default=None, repr=False)
+    stall_limit_secs: float | None = dataclasses.field(default=None, repr=False)
     # Kauldron's settings that have no effect here.
     note_template: str = dataclasses.field(default="", repr=False)
     preemptable_eval: bool = dataclasses.field(default=False, repr=False)
 
     def __post_init__(self) -> None:
+        for name in ("stall_warning_secs", "stall_limit_secs"):
+            if (seconds := getattr(self, name)) is not None:
+                require_positive(f"Setup.{name}", seconds)
         if isinstance(self.tags, str):
             object.__setattr__(self, "tags", tuple(filter(None, self.tags.split(","))))
 

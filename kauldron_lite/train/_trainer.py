@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -11,10 +12,11 @@ from kauldron_lite.evals import check_evaluators
 from kauldron_lite.loop import Job, Launcher, printing_messages, rewind_by_hand, warn_of_old_classes
 from kauldron_lite.optim import with_eval_weights
 from kauldron_lite.sharding import warn_of_cpu_fallback
-from kauldron_lite.state import AuxiliariesState, TrainState
+from kauldron_lite.state import AuxiliariesState, Context, TrainState
 from kauldron_lite.train import _check, _continuous_eval, _eval_only, _fields
 from kauldron_lite.train._classes import check_evaluated_classes
 from kauldron_lite.train._experiment import Experiment
+from kauldron_lite.train._replay import replay_update
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -80,8 +82,20 @@ class Trainer(Experiment):
             skip_batches: How many batches to pass over there. With none, the run repeats itself.
         """
         with printing_messages():
-            rewind_by_hand(self._job_of_the_past(), step, skip_batches)
+            rewind_by_hand(_check.job_of_the_past(self), step, skip_batches)
             _continuous_eval.drop_void_results(self)
+
+    def replay(self, step: int) -> Context:
+        """The batch, predictions, layer outputs and gradients of the update that made `step`.
+
+        It trains again from the last checkpoint before `step`, or from the start, and writes
+        nothing. It warns if the losses on the way are not the logged ones.
+        """
+        with printing_messages():
+            made = replay_update(self, step, self._launcher.record)
+            level = logging.WARNING if made.is_different else logging.INFO
+            logging.getLogger(__name__).log(level, "%s", made.verdict)
+            return made.context
 
     def check(self) -> str:
         """Looks for mistakes by shapes alone, as `train` does first. Returns a report."""
@@ -107,12 +121,6 @@ class Trainer(Experiment):
             self.setup.run(self)
             warn_of_cpu_fallback(self.sharding)
             return _continuous_eval.ContinuousEvaluator(self, evaluators, source).run(timeout)
-
-    def _job_of_the_past(self) -> Job:
-        if self.setup.eval_only:
-            raise UserError("An eval-only trainer has no updates. Use the trainer of aux.workdir.")
-        self.setup.run(self)
-        return _check.checked_job(self, has_state=True)
 
     @functools.cached_property
     def _launcher(self) -> Launcher:

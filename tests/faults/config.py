@@ -7,9 +7,10 @@ with konfig.imports():
     import optax
 
     from kauldron_lite import kd
+    from tests.faults import troubles
 
 
-def get_config():
+def get_config(kind="calm"):
     cfg = kd.train.Trainer(num_train_steps=607, log_metrics_every=3, log_summaries_every=40)
     cfg.train_ds, cfg.eval_ds = digits("train"), digits("test")
     cfg.model = kd.nn.Sequential(
@@ -27,6 +28,10 @@ def get_config():
     cfg.callbacks = {"history": kd.callbacks.History(when=kd.callbacks.EveryNSteps(7))}
     cfg.checkpointer = kd.ckpts.Checkpointer(save_interval_steps=50)
     cfg.sharding = kd.sharding.ShardingStrategy(devices=1)
+    if kind == "troubled":
+        cfg.train_ds.loader = troubles.digits_with_a_bad_image
+        cfg.train_ds.transforms[0].clip_values = False
+        cfg.callbacks.guard, cfg.callbacks.troubles = kd.callbacks.SpikeGuard(), troubles.Troubles()
     return cfg
 
 

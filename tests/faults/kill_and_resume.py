@@ -1,7 +1,8 @@
 """Kills a run with SIGKILL at seeded random moments, and compares it with an unbroken one.
 
-    python tests/faults/kill_and_resume.py --kills=50
+    python -m tests.faults.kill_and_resume --kills=50
 
+The run has spikes, which a guard refuses, and two rewinds in every 500 steps.
 Each launch is the command line's `train` in a process of its own. To be quick, the processes are
 forked from a server that has done the imports, and share JAX's compilation cache.
 """
@@ -14,6 +15,7 @@ import os
 import pathlib
 import random
 import signal
+import socket
 import sys
 import tempfile
 import threading
@@ -27,7 +29,7 @@ from kauldron_lite import cli, kd, konfig
 
 CONFIG = pathlib.Path(__file__).with_name("config.py")
 STEPS_A_KILL = 100
-STEPS_TO_SPARE = 400  # So that the run cannot end before its last kill.
+STEPS_TO_SPARE = 900  # So that the run cannot end before its last kill.
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
@@ -38,11 +40,17 @@ _context.set_forkserver_preload(
 class Launch:
     """A running `kauldron-lite train`. Its output goes to `<workdir>.log`."""
 
-    def __init__(self, workdir, *flags, cache):
+    def __init__(self, workdir, *flags, cache, kind="calm", processes=1):
         self.workdir, self.log = workdir, workdir.with_suffix(".log")
-        argv = ["train", f"--cfg={CONFIG}", f"--cfg.workdir={workdir}", *flags]
-        self.process = _context.Process(target=_run, args=(argv, self.log, cache), daemon=True)
-        self.process.start()
+        argv = ["train", f"--cfg={CONFIG}:{kind}", f"--cfg.workdir={workdir}", *flags]
+        argv += ["--cfg.sharding.devices=None"] * (processes > 1)
+        logs = [self.log, *(workdir.with_suffix(f".log{i}") for i in range(1, processes))]
+        self.process, *self.others = everyone = [
+            _context.Process(target=_run, args=(argv, log, cache, env), daemon=True)
+            for log, env in zip(logs, _environments(processes), strict=True)
+        ]
+        for process in everyone:
+            process.start()
 
     def wait_until(self, condition):
         while not condition():
@@ -62,11 +70,13 @@ class Launch:
         self.wait_until(lambda: self._last_row() >= target)
 
     def send(self, number):
-        os.kill(self.process.pid, number)
+        for process in (self.process, *self.others):
+            os.kill(process.pid, number)
 
     def status(self):
         """Waits for the exit status."""
-        self.process.join()
+        for process in (self.process, *self.others):
+            process.join()
         return self.process.exitcode
 
     def _last_row(self):
@@ -77,7 +87,17 @@ class Launch:
         return (self.workdir / name).read_text() if (self.workdir / name).exists() else ""
 
 
-def _run(argv, log, cache):
+def _environments(processes):
+    if processes == 1:
+        return [{}]
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        shared = {"COORDINATOR": f"127.0.0.1:{free.getsockname()[1]}", "CPU_DEVICES": 1}
+    places = ({"NUM_PROCESSES": processes, "PROCESS_ID": i} for i in range(processes))
+    return [{f"KAULDRON_LITE_{k}": str(v) for k, v in (shared | x).items()} for x in places]
+
+
+def _run(argv, log, cache, env):
+    os.environ.update(env)
     with log.open("w") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
@@ -88,12 +108,19 @@ def _run(argv, log, cache):
 
 
 def kill(launch, step, rng):
-    """Kills a launch while it starts, soon after `step`, or in the first save after that."""
-    aim = rng.choice(["start", "step", "step", "save", "save"])
+    """Kills a launch while it starts, soon after `step`, or in the next save or rewind."""
+    aim = rng.choice(["start", "step", "step", "save", "save", "rewind"])
     if aim == "start":
         launch.wait_until(launch.has_lock)
         moment = time.monotonic() + rng.uniform(0, 1)
         launch.wait_until(lambda: launch.has_started() or time.monotonic() > moment)
+    elif aim == "rewind":
+        launch.wait_for_step(step)
+        folder = (
+            launch.workdir / f"checkpoints/abandoned_{len(record(launch.workdir)['rewinds']) + 1}"
+        )
+        launch.wait_until(folder.exists)
+        time.sleep(rng.uniform(0, 0.03))
     else:
         launch.wait_for_step(step)
         launch.wait_until(lambda: aim == "step" or _unfinished(launch.workdir))
@@ -102,12 +129,24 @@ def kill(launch, step, rng):
     assert launch.status() == -signal.SIGKILL, launch.log.read_text()
 
 
+def record(workdir):
+    path = workdir / "recovery.json"
+    return json.loads(path.read_text()) if path.exists() else {"rewinds": [], "is_rewinding": False}
+
+
 def _unfinished(workdir):
     return set(workdir.glob("checkpoints/tmp_*"))
 
 
 def where_it_fell(launch, unfinished_before):
     """Tells from what a killed launch has left."""
+    left = record(launch.workdir)
+    if left["is_rewinding"]:
+        return "in a rewind, setting checkpoints aside"
+    if (launch.workdir / f"checkpoints/abandoned_{len(left['rewinds']) + 1}").exists():
+        return "in a rewind, before it was committed"
+    if "Rewound" in "".join(launch.log.read_text().splitlines()[-1:]):
+        return "in a rewind, restoring"
     if not (folders := _unfinished(launch.workdir) - unfinished_before):
         return "in training" if "train: step" in launch.log.read_text() else "in start-up"
     manifests = launch.workdir.glob("checkpoints/ckpt_*/manifest.json")
@@ -143,22 +182,30 @@ def assert_same_run(workdir, unbroken):
     assert jax.tree.all(jax.tree.map(lambda a, b: a.tobytes() == b.tobytes(), *states))
     assert ours.read_progress()["loop"]["callbacks"] == theirs.read_progress()["loop"]["callbacks"]
     assert logs(workdir) == logs(unbroken)
+    assert record(workdir) == record(unbroken)
     assert not _unfinished(workdir)
 
 
-def kill_and_resume(folder, kills, seed, cache):
+def kill_and_resume(folder, kills, seed, cache, processes=1):
     """Returns how many kills fell where. Raises if the run then differs from an unbroken one."""
     rng, places = random.Random(seed), collections.Counter()
     length = f"--cfg.num_train_steps={kills * STEPS_A_KILL + STEPS_TO_SPARE}"
     broken, unbroken = folder / "broken", folder / "unbroken"
 
+    def start(workdir):
+        return Launch(workdir, length, cache=cache, kind="troubled", processes=processes)
+
     def finish(workdir):
-        launch = Launch(workdir, length, cache=cache)
+        launch = start(workdir)
         assert launch.status() == 0, launch.log.read_text()
 
     finish(unbroken)
+    refusals, rewinds = (record(unbroken)[key] for key in ("refusals", "rewinds"))
+    assert {x["by_guard"] for x in rewinds} == {False, True}
+    assert not all(x["is_abandoned"] for x in refusals)
+    print(f"The run has {len(refusals)} refused updates and {len(rewinds)} rewinds.", flush=True)
     for step in sorted(rng.sample(range(kills * STEPS_A_KILL), kills)):
-        before, launch = _unfinished(broken), Launch(broken, length, cache=cache)
+        before, launch = _unfinished(broken), start(broken)
         kill(launch, step, rng)
         places[where_it_fell(launch, before)] += 1
     finish(broken)
@@ -170,10 +217,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--processes", type=int, default=1)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = pathlib.Path(name)
-        places = kill_and_resume(folder, args.kills, args.seed, folder / "cache")
+        places = kill_and_resume(folder, args.kills, args.seed, folder / "cache", args.processes)
     for place, count in places.most_common():
         print(f"{count:3} {place}")
     print(f"After {args.kills} kills, the weights and the logs are those of an unbroken run.")

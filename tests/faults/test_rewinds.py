@@ -176,10 +176,13 @@ def test_a_kill_at_any_point_of_a_rewind_changes_nothing(tmp_path, monkeypatch):
 def test_a_watcher_and_the_best_checkpoint_follow(tmp_path):
     watched(tmp_path).train()
     watched(tmp_path).continuous_eval()
+    best = kd.ckpts.Checkpointer(
+        workdir=tmp_path, best_metric_path="train/losses/total", best_mode="min"
+    )
+    assert best.best_step == 30
     watched(tmp_path).rewind(20)
     assert toys.steps(tmp_path, "every") == [20]
-    best = kd.ckpts.Checkpointer(workdir=tmp_path, best_metric_path="train/losses/total")
-    assert best.best_step is None  # Only step 30 had a row.
+    assert best.best_step == 20
     watched(tmp_path, rate=2.0).train()
     watched(tmp_path).continuous_eval()
     assert [x["losses/total"] for x in toys.rows(tmp_path, "every")] == [-19, -29, -39]

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import shutil
 
 import flax.linen as nn
@@ -85,7 +86,8 @@ def test_bad_batches_are_refused(tmp_path, bad, capsys):
     assert record(tmp_path) == ([batch + 1 for batch in bad], [])
     capsys.readouterr()
     cli.main(["compare", str(tmp_path)])
-    assert "The loss is 9e+04 at step 301" in " ".join(capsys.readouterr().out.split())
+    said = " ".join(capsys.readouterr().out.split())
+    assert re.search(r"Refused steps? 301 .*batch.* 300.* is \S+ at step 301, far above", said)
 
 
 def test_without_checkpoints_it_refuses_what_is_not_finite_up_to_its_patience():
@@ -143,7 +145,7 @@ def test_it_gives_up_with_a_diagnosis(tmp_path):
     too_high = optax.sgd(lambda step: jnp.where(step < 200, 0.05, 3.0))
     with pytest.raises(UserError, match=r"has rewound 2 time.*last healthy at step \d+"):
         regression(tmp_path, optimizer=too_high, guard={"max_rewinds": 2, "patience": 10}).train()
-    assert [x["step"] for x in record(tmp_path)[1]] == [175, 125]
+    assert [x["step"] for x in record(tmp_path)[1]] == [175, 150]
 
 
 def test_a_guard_can_be_added_and_removed(tmp_path):

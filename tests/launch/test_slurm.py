@@ -60,6 +60,14 @@ def test_a_run_is_submitted_unless_it_is_in_the_queue(scripted, notes, queue, mo
     assert "a b is already queued or running." in capsys.readouterr().out
 
 
+STALLS = """
+import json
+status = dict(state="stalled", stalled="", step=1, host="", pid=1, updated=time.time())
+marker.with_name("status.json").write_text(json.dumps(status))
+sys.exit(75)
+"""
+
+
 @pytest.mark.parametrize(
     ("script", "state", "restarts", "expected", "complaint"),
     [
@@ -67,8 +75,9 @@ def test_a_run_is_submitted_unless_it_is_in_the_queue(scripted, notes, queue, mo
         (SAVES_ON_SIGTERM, "COMPLETING", 0, ["saved"], None),
         (SAVES_ON_SIGTERM, "RUNNING", 2, ["saved"], "used up xm_job.max_requeues"),
         ("note('broken'); sys.exit(1)", "RUNNING", 0, ["broken"], "has failed"),
+        (STALLS, "RUNNING", 0, ["requeue 7"], None),
     ],
-    ids=["warned", "cancelled", "warned too often", "failed"],
+    ids=["warned", "cancelled", "warned too often", "failed", "stalled"],
 )
 def test_a_job_requeues_only_when_warned_and_after_the_save(
     script, state, restarts, expected, complaint, scripted, notes, queue, monkeypatch

@@ -1,0 +1,207 @@
+"""A thread that notices when nothing moves, says what the run waits for, and may end it.
+
+It reads only the `Clock`, and never speaks to a device or another process: those may be what hangs.
+"""
+
+import contextlib
+import dataclasses
+import json
+import logging
+import os
+import re
+import sys
+import threading
+import time
+import traceback
+import types
+from collections.abc import Callable, Iterator
+from typing import NoReturn
+
+import jax
+
+from kauldron_lite._errors import UserError
+from kauldron_lite._files import replace_file
+from kauldron_lite.loop._clock import Clock
+from kauldron_lite.loop._signals import Interrupts
+from kauldron_lite.loop._workdir import Workdir
+
+_log = logging.getLogger(__name__)
+STALLED_STATUS = 75  # EX_TEMPFAIL
+_TICK_SECONDS = 0.25
+_USUAL_SECONDS, _OPEN_ENDED_SECONDS = 120.0, 3600.0
+_TIMES_THE_LONGEST = 10
+_SIGNAL_SECONDS = 2.0  # How long a signal waits for the data.
+_LAST_SAVE_SECONDS = 600.0
+_TIMES_FOR_OTHERS = 5  # With no limit: so many times the warning's time ends a wait for others.
+_DATA, _PROCESS, _DEVICE = "the data", "another process", "a device"
+_AWAITED = {
+    "data wait": _DATA,
+    "callbacks": "a callback",
+    "saving": "a save",
+    "compilation": "a compilation",
+    "rewinding": "a rewind",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Patience:
+    """How long a run may stand still. The settings are those of `Setup`."""
+
+    warning: float | None = None
+    limit: float | None = None
+
+    def before_warning(self, activity: str, longest: float | None) -> float:
+        """Seconds, given the `longest` that this activity has taken so far.
+
+        >>> Patience().before_warning("data wait", 0.1), Patience().before_warning("saving", 30)
+        (120.0, 300)
+        """
+        least = self.warning or min(self.limit or _USUAL_SECONDS, _USUAL_SECONDS)
+        if activity == "compilation" or (
+            activity.startswith(("evals.", "rewinding")) and not longest
+        ):
+            least = max(least, _OPEN_ENDED_SECONDS)  # Nothing tells how long these should take.
+        return max(least, _TIMES_THE_LONGEST * (longest or 0))
+
+
+class Watchdog:
+    """Watches the thread that enters `watching`.
+
+    Attributes:
+        complaint: What the run is waiting for, while it is stalled.
+    """
+
+    def __init__(
+        self,
+        patience: Patience,
+        clock: Clock,
+        workdir: Workdir,
+        interrupts: Interrupts,
+        *,
+        save: Callable[[], bool],
+        write_status: Callable[[str], None],
+    ) -> None:
+        self._patience, self._clock, self._workdir = patience, clock, workdir
+        self._interrupts, self._save, self._write_status = interrupts, save, write_status
+        self._watched, self._done = threading.get_ident(), threading.Event()
+        self._index, self._count = jax.process_index(), jax.process_count()
+        self._saving: threading.Thread | None = None
+        self.complaint: str | None = None
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """For the length of the block."""
+        self._leave_note(None)
+        thread = threading.Thread(target=self._watch, name="kauldron_lite watchdog", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            self._done.set()
+            thread.join()
+            self.complaint = None
+
+    def _watch(self) -> None:
+        seen, still, last = None, 0.0, time.monotonic()
+        while not self._done.wait(_TICK_SECONDS):
+            # A process that was suspended has not waited for anything.
+            passed, last = min(time.monotonic() - last, 4 * _TICK_SECONDS), time.monotonic()
+            if (move := self._clock.last_move) != seen:
+                seen, still = move, 0.0
+                self._calm_down()
+            else:
+                self._consider(move.activity, still := still + passed)
+
+    def _consider(self, activity: str, still: float) -> None:
+        if activity == "data wait" and still > _SIGNAL_SECONDS and self._count == 1:
+            self._interrupts.stop_waiting()
+        allowed = self._patience.before_warning(activity, self._clock.longest.get(activity))
+        if still < allowed:
+            return
+        calls = [f"{x.f_globals.get('__name__')}.{x.f_code.co_name}" for x, _ in self._stack()]
+        is_compiling = any(re.match(r"jax\..*(compile|jaxpr)[^.]*$", call) for call in calls)
+        if is_compiling and still < self._patience.before_warning("compilation", None):
+            return
+        awaited = "a compilation" if is_compiling else _AWAITED.get(activity, _DEVICE)
+        awaited = activity if activity.startswith("evals.") and not is_compiling else awaited
+        if any(".multihost_utils." in call for call in calls):
+            awaited = _PROCESS
+        if self.complaint is None:
+            self._complain(awaited, still)
+        is_for_others = self._count > 1 and awaited in (_PROCESS, _DEVICE)
+        limit = self._patience.limit or (_TIMES_FOR_OTHERS * allowed if is_for_others else None)
+        # The others go first, once every process has had the time to leave its note.
+        margin = 0 if self._count == 1 else 8 * _TICK_SECONDS * (1 if is_for_others else 2)
+        if limit is not None and still >= max(limit, allowed) + margin:
+            self._end(awaited, still)
+
+    def _complain(self, awaited: str, still: float) -> None:
+        self.complaint = f"Nothing has moved for {still:.0f} s: the run is waiting for {awaited}."
+        names = {thread.ident: thread.name for thread in threading.enumerate()}
+        stacks = (
+            f"\nThread {names.get(ident, ident)}:\n{''.join(traceback.format_stack(frame))}"
+            for ident, frame in sys._current_frames().items()
+            if ident != threading.get_ident()
+        )
+        _log.warning("%s%s", self.complaint, "".join(stacks))
+        self._leave_note(awaited)
+        with contextlib.suppress(UserError):
+            self._write_status("running")
+        if awaited == _DATA and self._count == 1:
+            self._saving = threading.Thread(target=self._save_meanwhile, daemon=True)
+            self._saving.start()
+
+    def _save_meanwhile(self) -> None:
+        try:
+            if self._save():
+                _log.warning("A checkpoint has been saved while the run waits.")
+        except UserError as error:
+            _log.warning("The stalled run could not be saved. %s", error)
+
+    def _calm_down(self) -> None:
+        if self.complaint is not None:
+            self.complaint = None
+            _log.info("The run is moving again.")
+            self._leave_note(None)
+            with contextlib.suppress(UserError):
+                self._write_status("running")
+
+    def _end(self, awaited: str, still: float) -> NoReturn:
+        """The watched thread may be in a call that nothing can interrupt, so the process exits."""
+        if self._saving:
+            self._saving.join(_LAST_SAVE_SECONDS)
+        if self._count > 1 and awaited in (_PROCESS, _DEVICE):
+            awaited = self._culprits() or awaited
+        self.complaint = f"Nothing has moved for {still:.0f} s: the run is waiting for {awaited}."
+        with contextlib.suppress(UserError):
+            self._write_status("stalled")
+        print(f"error: {self.complaint} It ends now.", file=sys.stderr, flush=True)
+        sys.stdout.flush()
+        os._exit(STALLED_STATUS)
+
+    def _culprits(self) -> str:
+        """The processes that wait for something else than the others, or give no sign of life."""
+        found = []
+        for index in range(self._count if self._workdir.path else 0):
+            if (awaited := self._workdir.read_json(_note_name(index))) is None:
+                found.append(f"process {index}, which has not said what it waits for")
+            elif awaited not in (_PROCESS, _DEVICE):
+                found.append(f"process {index}, which is waiting for {awaited}")
+        return " and ".join(found)
+
+    def _leave_note(self, awaited: str | None) -> None:
+        """Every process writes its own."""
+        if self._count > 1 and self._workdir.path is not None:
+            path = self._workdir.path / _note_name(self._index)
+            with contextlib.suppress(OSError):
+                if awaited is None:
+                    path.unlink(missing_ok=True)
+                else:
+                    replace_file(path, [json.dumps(awaited).encode()])
+
+    def _stack(self) -> Iterator[tuple[types.FrameType, int]]:
+        return traceback.walk_stack(sys._current_frames()[self._watched])
+
+
+def _note_name(index: int) -> str:
+    return f".stalled_{index}"
