@@ -98,9 +98,8 @@ class _Task:
         return result
 
     def _note_done(self, step: int) -> None:
-        self._folder.write(
-            "evaluated.json", json.dumps({"step": step, "starts": self._starts_seen})
-        )
+        starts = {"starts": self._starts_seen} if self._starts_seen else {}
+        self._folder.write("evaluated.json", json.dumps({"step": step} | starts))
         self.done = step
 
 

@@ -17,6 +17,7 @@ from kauldron_lite._paths import as_path
 from kauldron_lite.launch._plan import Run
 from tests import toys
 from tests.faults import kill_and_resume
+from tests.faults.test_rewinds import counting, weight_after
 
 CONFIG = """
 from kauldron_lite import konfig
@@ -160,3 +161,12 @@ def test_snapshots_reach_the_bucket(bucket, objects):
     callbacks = {"hooks": kd.hooks.HookManager(hooks={"h": hook})}
     toys.trainer(workdir=bucket, num_train_steps=1, callbacks=callbacks).train()
     assert "snapshots/h/step_1/head.forward.0.npz" in objects
+
+
+def test_a_run_is_rewound(bucket):
+    (trainer := counting(run := f"{bucket}/run", num_train_steps=4)).train()
+    trainer.rewind(2, skip_batches=3)
+    aside = kd.ckpts.Checkpointer(workdir=f"{run}/checkpoints/abandoned_1")
+    assert aside.restore(trainer.state_specs).params["w"] == weight_after(range(4))
+    assert toys.steps(as_path(aside.workdir)) == [1, 2, 3, 4]
+    assert trainer.train()[0].params["w"] == weight_after(range(2), range(5, 7))
