@@ -154,8 +154,10 @@ def equations(step: TrainStep, state: TrainState, batch: Batch) -> Iterator[Any]
 
 def traced_attempt(step: TrainStep, state: TrainState, batch: Batch) -> Any:
     """One update, traced by shape. JAX keeps the trace for the next caller."""
-    flag = jax.ShapeDtypeStruct((), bool)
-    return step._program(_attempt).trace(specs_of(state), batch, NUMBERS, flag)
+    inputs = specs_of(state), batch, NUMBERS, jax.ShapeDtypeStruct((), bool)
+    # A type names its mesh. Without one, the loop would not find this trace.
+    inputs = jax.tree.map(lambda x: x.update(sharding=step.sharding.replicated), inputs)
+    return step._program(_attempt).trace(*inputs)
 
 
 def _attempt(

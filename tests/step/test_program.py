@@ -93,3 +93,15 @@ def test_deterministic_reaches_the_initialisation_the_step_and_the_evaluators(mo
     ).train()
     reached = {name for name in options if options[name].get("xla_gpu_deterministic_ops")}
     assert reached == set(options) == {"init", "_run", "_loop", "_checked_step"}
+
+
+def test_the_checks_and_the_loop_share_one_trace_of_the_model():
+    traces = []
+
+    class Counted(toys.Scalar):
+        def __call__(self, x):
+            traces.extend([x.shape] * (not self.is_initializing()))
+            return super().__call__(x)
+
+    toys.scalar_trainer([1, 2], model=Counted(), num_train_steps=2).train()
+    assert traces == [(1,)]
