@@ -10,7 +10,7 @@ import numpy as np
 from flax import linen as nn
 
 from kauldron_lite.models._architecture import Architecture
-from kauldron_lite.models._kernels import remember, slots_from, suits_cudnn
+from kauldron_lite.models._kernels import causal_spans, remember, slots_from, suits_cudnn
 from kauldron_lite.nn import Dropout
 from kauldron_lite.sharding import FIRST_DIM, target_device, with_sharding_constraint
 
@@ -114,10 +114,20 @@ class _Attention(nn.Module):
         # With the heads before the tokens, it is the inputs that are transposed and not the scores.
         q = jnp.moveaxis(q.reshape(batch, length, arch.num_kv_heads, -1, size), 1, 3)
         k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
+        if self.cache_size:
+            return jnp.moveaxis(self._weigh(q, k, v, mask), 3, 1)
+        parts = [
+            self._weigh(q[..., a:b, :], k[..., :b, :], v[..., :b, :], mask[:, a:b, :b])
+            for a, b in causal_spans(length, target_device())
+        ]
+        return jnp.moveaxis(jnp.concatenate(parts, axis=3), 3, 1)
+
+    @nn.nowrap
+    def _weigh(self, q: Any, k: Any, v: Any, mask: jax.Array) -> jax.Array:
         scores = jnp.einsum("bkgtd,bksd->bkgts", q, k, preferred_element_type=jnp.float32)
-        weights = nn.softmax(jnp.where(mask[:, None, None], scores * arch.query_scale, -jnp.inf))
-        weights = drop(self, weights.astype(v.dtype), arch.attention_dropout)
-        return jnp.moveaxis(jnp.einsum("bkgts,bksd->bkgtd", weights, v), 3, 1)
+        scores = jnp.where(mask[:, None, None], scores * self.arch.query_scale, -jnp.inf)
+        weights = drop(self, nn.softmax(scores).astype(v.dtype), self.arch.attention_dropout)
+        return jnp.einsum("bkgts,bksd->bkgtd", weights, v)
 
 
 class _Mlp(nn.Module):

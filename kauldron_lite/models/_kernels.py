@@ -1,5 +1,6 @@
 """How the language models choose a type, a kernel and a cache's slots."""
 
+import itertools
 from typing import Any
 
 import jax
@@ -41,6 +42,14 @@ def suits_cudnn(query: Any, device: Any) -> bool:
 def is_ampere_or_later(device: Any) -> bool:
     generation = str(getattr(device, "compute_capability", "")).partition(".")[0]
     return generation.isdigit() and int(generation) >= 8
+
+
+def causal_spans(length: Any, device: Any) -> list[tuple[int, Any]]:
+    """Parts of the queries, each of which can skip the keys after it. Four save 3/8 of the work."""
+    is_cpu = device is not None and device.platform == "cpu"
+    if not is_cpu or jax.export.is_symbolic_dim(length) or length < 256:
+        return [(0, length)]
+    return list(itertools.pairwise(length * part // 4 for part in range(5)))
 
 
 def slots_from(start: Any, length: int) -> jax.Array:

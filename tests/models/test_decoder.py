@@ -229,6 +229,13 @@ def test_a_run_stops_at_a_token_past_the_vocabulary():
         decoders.trainer(tiny("llama"), tokens, train_losses=losses).train()
 
 
+def test_a_long_row_is_attended_in_parts_with_the_same_logits():
+    tokens, segments = np.tile(TOKENS, 13)[:, :259], np.tile(np.arange(259) // 20, (2, 1))
+    found = logits(tiny("mistral"), weights("mistral"), tokens, segments)
+    for start in range(0, 240, 20):  # The parts start at 64, 129 and 194, inside segments.
+        decoders.assert_matches(found[:, start : start + 20], "mistral_logits")
+
+
 @pytest.mark.parametrize(
     ("args", "options", "message"),
     [
