@@ -65,7 +65,7 @@ def tuning(source, rank, lr):
     cfg.aux = {"lr": lr}
     cfg.checkpointer = kd.ckpts.Checkpointer(save_interval_steps=None, save_interval_secs=300)
     cfg.model = kd.nn.from_pretrained(source, dtype="float32", remat=False)
-    # After a short warm-up the rate stays, so a finished run can go on for more epochs.
+    # After a short warm-up the rate stays, so it need not know the number of steps.
     cfg.schedules = {"learning_rate": optax.linear_schedule(cfg.ref.aux.lr / 5, cfg.ref.aux.lr, 4)}
     cfg.optimizer = kd.optim.named_chain(
         clip=optax.clip_by_global_norm(1.0),

@@ -6,6 +6,7 @@ The toy task is to answer in capitals. For a task of your own, change `PROMPTS` 
 """
 
 import dataclasses
+import logging
 from collections.abc import Callable, Sequence
 
 import chat
@@ -14,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kauldron_lite import konfig, kontext, losses, nn
+from kauldron_lite import callbacks, konfig, kontext, losses, nn
 
 with konfig.imports():
     from kauldron_lite import kd
@@ -53,7 +54,17 @@ def get_config(args: ConfigArgs):
     cfg.train_ds = kd.data.OnPolicyPipeline(make_batch=rollouts)
     cfg.train_losses = {"grpo": Grpo(beta=cfg.ref.aux.beta, temperature=cfg.ref.aux.temperature)}
     cfg.train_metrics = {"reward": kd.losses.Value(values="batch.reward")}
+    cfg.callbacks = {"reward": ShowReward()}
     return cfg
+
+
+@dataclasses.dataclass
+class ShowReward(callbacks.Callback):
+    """The loss stays near 0 however well the model does, so this prints what does tell."""
+
+    def on_step_end(self, ctx):
+        mean = ctx.metrics["train/metrics/reward"]
+        logging.getLogger("kauldron_lite").info("reward at step %d: %.4g", ctx.step, mean)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -124,13 +124,14 @@ def test_dpo_follows_its_formula_and_exports_to_peft(model):
     assert "model.layers.0.self_attn.q_proj" in config["target_modules"]
 
 
-def test_grpo_raises_the_reward_and_resumes_exactly(model, tmp_path):
+def test_grpo_raises_the_reward_and_resumes_exactly(model, tmp_path, capsys):
     options = {"num_train_steps": 40, "aux__lr": 0.01, "aux__num_tokens": 8}
     options |= {"train_ds__make_batch__prompts": ["Go", "Shout"], "aux__temperature": 0.8}
     trainer = build(f"grpo.py:model={model}", workdir=tmp_path / "whole", **options)
     whole, _ = trainer.train()
     rewards = [row["metrics/reward"] for row in toys.rows(tmp_path / "whole")]
     assert np.mean(rewards[:4]) < 0.25 < 0.5 < np.mean(rewards[-4:])
+    assert f"reward at step 40: {rewards[-1]:.4g}" in capsys.readouterr().out
 
     broken = trainer.replace(workdir=tmp_path / "broken")
     broken.replace(stop_after_steps=9).train()
