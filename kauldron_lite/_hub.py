@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import pathlib
+import warnings
 from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
@@ -19,7 +20,7 @@ def fetch(source: Source, patterns: Sequence[str], revision: str | None = None) 
         return folder
     if not isinstance(source, str) or source.startswith((".", "/", "~")) or folder.exists():
         raise UserError(f"{source} is not a folder.")
-    hub = import_extra("huggingface_hub", extra="pretrained")
+    hub = _import("huggingface_hub")
     from huggingface_hub.utils import tqdm
 
     class Bar(tqdm):
@@ -60,9 +61,17 @@ def import_transformers() -> ModuleType:
     logger = logging.getLogger("transformers")
     logger.addFilter(is_news)
     try:
-        return import_extra("transformers", extra="pretrained")
+        return _import("transformers")
     finally:
         logger.removeFilter(is_news)
+
+
+def _import(name: str) -> ModuleType:
+    """Without tqdm's warning in a notebook that lacks widgets, where it falls back on text."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "IProgress not found")
+        import_extra("tqdm.auto", extra="pretrained")
+    return import_extra(name, extra="pretrained")
 
 
 def read_json(path: pathlib.Path) -> dict[str, Any]:

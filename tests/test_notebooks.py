@@ -15,6 +15,8 @@ import nbclient
 import nbformat
 import pytest
 
+from tests.data.loaders import chats
+
 ROOT = pathlib.Path(__file__).parents[1]
 NOTEBOOKS = {path.stem: path for path in sorted(ROOT.glob("colab/*.ipynb"))}
 PATIENCE = 900  # Seconds. Only a kernel that hangs needs them.
@@ -66,6 +68,13 @@ EXPECTED = {
         """
         assert state.collections["replay"]["buffer"].shape == (2048, 2)
         assert scores["samples"] < scores["noise"] / 5 and abs(scores["more data"]) < 0.002
+        """,
+    ),
+    "06_chat_model": (
+        {"train": [LOSS]},
+        """
+        assert before != after and "Spain" not in CAPITALS
+        assert {file.name for file in files} == {"adapter_config.json", "adapter_model.safetensors"}
         """,
     ),
 }
@@ -124,12 +133,14 @@ def test_a_notebook_is_stored_clean(name):
     nbformat.validate(notebook)
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
     assert [x.id for x in cells if x.outputs or x.execution_count or x.metadata] == []
-    assert cells[0].source == install_cell()
+    assert cells[0].source == install_cell(pretrained=name == "06_chat_model")
 
 
 @pytest.mark.parametrize("name", NOTEBOOKS)
 def test_a_notebook_runs_and_tells_the_truth(name, execute):
     displays, claims = EXPECTED[name]
+    if name == "06_chat_model":  # A folder with the model's name stands in for the Hub.
+        chats.save_model(pathlib.Path(chats.SMOLLM2))
     outputs = execute([*read(name).cells, code(claims, "claims")])
     assert outputs["install"] == []
     assert {id: shown(x) for id, x in outputs.items() if shown(x)} == displays
@@ -192,8 +203,10 @@ def test_a_class_can_be_defined_again(execute):
     assert len(line.get("points").split()) == 4
 
 
-def install_cell():
-    return next(cell.source for cell in read("01_first_training").cells if cell.id == "install")
+def install_cell(pretrained=False):
+    source = next(cell.source for cell in read("01_first_training").cells if cell.id == "install")
+    more = source.replace('"notebook"', '"notebook,pretrained"')
+    return more.replace('"jaxtyping"', '"jaxtyping", "transformers"') if pretrained else source
 
 
 @pytest.fixture
