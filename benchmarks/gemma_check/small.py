@@ -112,5 +112,5 @@ class Recorder(kd.train.KDMetricWriter):
         super().write_scalars(step, scalars)
 
     def write_texts(self, step, texts):
-        WRITTEN.extend((self.collection, int(step), tag, str(x)) for tag, x in texts.items())
+        WRITTEN.extend((self.collection, int(step), tag, list(x)) for tag, x in texts.items())
         super().write_texts(step, texts)
