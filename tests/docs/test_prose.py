@@ -35,6 +35,7 @@ def parse(monkeypatch):
         return parsed.pop()
 
     monkeypatch.setattr(_main, "add_commands", add_idle_commands)
+    monkeypatch.setattr(_main.compat, "install", lambda: None)  # It would outlast the test.
     return parse
 
 
