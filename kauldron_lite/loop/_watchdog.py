@@ -5,7 +5,6 @@ It reads only the `Clock`, and never speaks to a device or another process: thos
 
 import contextlib
 import dataclasses
-import json
 import logging
 import os
 import re
@@ -13,7 +12,6 @@ import sys
 import threading
 import time
 import traceback
-import types
 from collections.abc import Callable, Iterator
 from typing import NoReturn
 
@@ -32,8 +30,9 @@ _USUAL_SECONDS, _OPEN_ENDED_SECONDS = 120.0, 3600.0
 _TIMES_THE_LONGEST = 10
 _SIGNAL_SECONDS = 2.0  # How long a signal waits for the data.
 _LAST_SAVE_SECONDS = 600.0
-_TIMES_FOR_OTHERS = 5  # With no limit: so many times the warning's time ends a wait for others.
+_TIMES_FOR_OTHERS = 15  # With no limit: so many times the warning's time ends a wait for others.
 _DATA, _PROCESS, _DEVICE = "the data", "another process", "a device"
+_BUSY = "slow work"  # The note of a process that stands still with good reason.
 _AWAITED = {
     "data wait": _DATA,
     "callbacks": "a callback",
@@ -86,6 +85,7 @@ class Watchdog:
         self._watched, self._done = threading.get_ident(), threading.Event()
         self._index, self._count = jax.process_index(), jax.process_count()
         self._saving: threading.Thread | None = None
+        self._note: str | None = ""  # An earlier launch may have left one.
         self.complaint: str | None = None
 
     @contextlib.contextmanager
@@ -115,25 +115,36 @@ class Watchdog:
     def _consider(self, activity: str, still: float) -> None:
         if activity == "data wait" and still > _SIGNAL_SECONDS and self._count == 1:
             self._interrupts.stop_waiting()
+        if still < self._patience.before_warning("steps", None):
+            return
+        awaited = self._awaited(activity)
+        activity = "compilation" if awaited == _AWAITED["compilation"] else activity
         allowed = self._patience.before_warning(activity, self._clock.longest.get(activity))
         if still < allowed:
+            self._leave_note(_BUSY)
             return
-        calls = [f"{x.f_globals.get('__name__')}.{x.f_code.co_name}" for x, _ in self._stack()]
-        is_compiling = any(re.match(r"jax\..*(compile|jaxpr)[^.]*$", call) for call in calls)
-        if is_compiling and still < self._patience.before_warning("compilation", None):
-            return
-        awaited = "a compilation" if is_compiling else _AWAITED.get(activity, _DEVICE)
-        awaited = activity if activity.startswith("evals.") and not is_compiling else awaited
-        if any(".multihost_utils." in call for call in calls):
-            awaited = _PROCESS
         if self.complaint is None:
             self._complain(awaited, still)
         is_for_others = self._count > 1 and awaited in (_PROCESS, _DEVICE)
         limit = self._patience.limit or (_TIMES_FOR_OTHERS * allowed if is_for_others else None)
         # The others go first, once every process has had the time to leave its note.
         margin = 0 if self._count == 1 else 8 * _TICK_SECONDS * (1 if is_for_others else 2)
-        if limit is not None and still >= max(limit, allowed) + margin:
+        if limit is None or still < max(limit, allowed) + margin:
+            return
+        if not is_for_others:
             self._end(awaited, still)
+        elif _BUSY not in (notes := self._notes()):
+            self._end(_culprits(notes) or awaited, still)
+
+    def _awaited(self, activity: str) -> str:
+        """The stack tells what the clock cannot: JAX compiles, and waits for others, anywhere."""
+        frames = traceback.walk_stack(sys._current_frames()[self._watched])
+        calls = [f"{x.f_globals.get('__name__')}.{x.f_code.co_name}" for x, _ in frames]
+        if any(re.match(r"jax\..*(compile|jaxpr)[^.]*$", call) for call in calls):
+            return _AWAITED["compilation"]
+        if any(".multihost_utils." in call for call in calls):
+            return _PROCESS
+        return activity if activity.startswith("evals.") else _AWAITED.get(activity, _DEVICE)
 
     def _complain(self, awaited: str, still: float) -> None:
         self.complaint = f"Nothing has moved for {still:.0f} s: the run is waiting for {awaited}."
@@ -159,10 +170,10 @@ class Watchdog:
             _log.warning("The stalled run could not be saved. %s", error)
 
     def _calm_down(self) -> None:
+        self._leave_note(None)
         if self.complaint is not None:
             self.complaint = None
             _log.info("The run is moving again.")
-            self._leave_note(None)
             with contextlib.suppress(UserError):
                 self._write_status("running")
 
@@ -170,8 +181,6 @@ class Watchdog:
         """The watched thread may be in a call that nothing can interrupt, so the process exits."""
         if self._saving:
             self._saving.join(_LAST_SAVE_SECONDS)
-        if self._count > 1 and awaited in (_PROCESS, _DEVICE):
-            awaited = self._culprits() or awaited
         self.complaint = f"Nothing has moved for {still:.0f} s: the run is waiting for {awaited}."
         with contextlib.suppress(UserError):
             self._write_status("stalled")
@@ -179,28 +188,29 @@ class Watchdog:
         sys.stdout.flush()
         os._exit(STALLED_STATUS)
 
-    def _culprits(self) -> str:
-        """The processes that wait for something else than the others, or give no sign of life."""
-        found = []
-        for index in range(self._count if self._workdir.path else 0):
-            if (awaited := self._workdir.read_json(_note_name(index))) is None:
-                found.append(f"process {index}, which has not said what it waits for")
-            elif awaited not in (_PROCESS, _DEVICE):
-                found.append(f"process {index}, which is waiting for {awaited}")
-        return " and ".join(found)
+    def _notes(self) -> list[str | None]:
+        """What each process says that it waits for."""
+        count = self._count if self._workdir.path else 0
+        return [self._workdir.read(_note_name(index)) for index in range(count)]
 
-    def _leave_note(self, awaited: str | None) -> None:
+    def _leave_note(self, note: str | None) -> None:
         """Every process writes its own."""
-        if self._count > 1 and self._workdir.path is not None:
-            path = self._workdir.path / _note_name(self._index)
+        if self._count > 1 and self._workdir.path is not None and note != self._note:
+            path, self._note = self._workdir.path / _note_name(self._index), note
             with contextlib.suppress(OSError):
-                if awaited is None:
+                if note is None:
                     path.unlink(missing_ok=True)
                 else:
-                    replace_file(path, [json.dumps(awaited).encode()])
+                    replace_file(path, [note.encode()])
 
-    def _stack(self) -> Iterator[tuple[types.FrameType, int]]:
-        return traceback.walk_stack(sys._current_frames()[self._watched])
+
+def _culprits(notes: list[str | None]) -> str:
+    """The processes that wait for something else than the others, or give no sign of life."""
+    return " and ".join(
+        f"process {index}, which " + (f"is waiting for {note}" if note else "gives no sign of life")
+        for index, note in enumerate(notes)
+        if note not in (_PROCESS, _DEVICE)
+    )
 
 
 def _note_name(index: int) -> str:
