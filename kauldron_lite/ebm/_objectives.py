@@ -33,10 +33,8 @@ class Objective(nn.Module, kw_only=True):
     is_training = train_property()
 
     def __post_init__(self) -> None:
-        name, module = (
-            type(self).__name__,
-            "an instance of a flax.linen.Module or an ExternalModule",
-        )
+        name = type(self).__name__
+        module = "an instance of a flax.linen.Module, such as kd.nn.ExternalModule(...)"
         require_kind(f"{name}.energy", self.energy, nn.Module, module)
         sampler = "like kd.ebm.Langevin(0.01, 1000)"
         require_kind(f"{name}.eval_sampler", self.eval_sampler, Sampler | None, sampler)
