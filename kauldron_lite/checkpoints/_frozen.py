@@ -19,6 +19,7 @@ from kauldron_lite.checkpoints._errors import DamagedCheckpointError, FrozenWeig
 from kauldron_lite.checkpoints._manifest import Manifest
 from kauldron_lite.checkpoints._store import Store
 
+_log = logging.getLogger(__name__)
 Fingerprints = dict[str, str]  # By the name of the leaf
 _TYPES = ("float32", "bfloat16", "float16", "int32", "uint32", "int8", "uint8")
 _LEAST_BYTES, _LEAST_SHARE = 2**20, 0.1  # Below these, a step that stands alone is worth more.
@@ -51,6 +52,9 @@ def share(store: Store, same: Fingerprints, leaves: Mapping[str, Any]) -> Finger
     if stored := _stored(store):
         return dict(x for x in same.items() if x in stored.items())
     _write(store, same, leaves)
+    _log.info(
+        "Frozen weights are in %s. A copy of a checkpoint needs it too.", store.frozen.path(0)
+    )
     return same
 
 
@@ -60,7 +64,7 @@ def rebuild(store: Store, wanted: list[Fingerprints], leaves: Mapping[str, Any])
     if odd := [name for names in wanted for name in names if found.get(name) != names[name]]:
         raise FrozenWeightsError(f"A new run would start with another `{odd[0]}`.")
     _write(store, found, leaves)
-    logging.getLogger(__name__).warning(
+    _log.warning(
         "%s was missing or damaged. It has been rebuilt from the run's initial weights, which "
         "match its fingerprints.",
         store.frozen.path(0),

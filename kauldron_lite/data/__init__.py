@@ -19,6 +19,7 @@ from kauldron_lite.data._on_policy import drawn_spec as drawn_spec
 from kauldron_lite.data._pipeline import Pipeline
 from kauldron_lite.data._pipeline import require_batch_size as require_batch_size
 from kauldron_lite.data._prefetcher import Prefetcher as Prefetcher
+from kauldron_lite.data._skipping import batches_skipped as batches_skipped
 from kauldron_lite.data._stream import Stream as Stream
 from kauldron_lite.data._stream import batch_size_of as batch_size_of
 from kauldron_lite.data._stream import require_a_batch as require_a_batch

@@ -14,6 +14,7 @@ from kauldron_lite.data._arrays import as_batch, with_rows
 from kauldron_lite.data._dataset import Derived, IterableDataset
 from kauldron_lite.data._pipeline import EpochPipeline, require_batch_size
 from kauldron_lite.data._position import Pass, Positioned
+from kauldron_lite.data._skipping import after_skipping
 
 _USED_UP = (
     "IterablePipeline.source is an iterator, which can be read only once, and it is needed again. "
@@ -139,9 +140,9 @@ class IterablePipeline(EpochPipeline):
             for number in passes
             for current, batch in self._reader.read(position if number == done else None)
         )
-        skip = step if state is None else 0
-        stop = None if by_passes or self.endless else skip + max(len(self) - step, 0)
-        pairs = ((place, as_batch(batch)) for place, batch in itertools.islice(stream, skip, stop))
+        rest = after_skipping(stream, step if state is None else 0)
+        stop = None if by_passes or self.endless else max(len(self) - step, 0)
+        pairs = ((place, as_batch(batch)) for place, batch in itertools.islice(rest, stop))
         return Positioned(pairs, _describe)
 
     def one_pass(self) -> IterableDataset:

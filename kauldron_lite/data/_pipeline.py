@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
@@ -14,6 +13,7 @@ from kauldron_lite.data._arrays import as_batch
 from kauldron_lite.data._cursor import Epochs
 from kauldron_lite.data._dataset import IterableDataset
 from kauldron_lite.data._position import Pass, Positioned
+from kauldron_lite.data._skipping import after_skipping
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -59,7 +59,7 @@ class Pipeline(IterableDataset, Inheriting):
         `state`. Without a state, the earlier batches are read and skipped.
         """
         current = Pass(self, state)
-        batches = itertools.islice(current.batches, step if state is None else 0, None)
+        batches = after_skipping(current.batches, step if state is None else 0)
         return Positioned(((current, as_batch(batch)) for batch in batches), Pass.get_state)
 
     def one_pass(self) -> IterableDataset:

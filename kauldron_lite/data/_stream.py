@@ -1,7 +1,6 @@
 """A pipeline as training reads it: from a cursor, which each batch moves on."""
 
 import dataclasses
-import functools
 import itertools
 import logging
 from collections.abc import Callable, Iterator
@@ -17,6 +16,7 @@ from kauldron_lite.data._in_memory import InMemoryPipeline
 from kauldron_lite.data._iterable import IterablePipeline
 from kauldron_lite.data._on_policy import OnPolicyPipeline, draw, require_structure
 from kauldron_lite.data._pipeline import Pipeline
+from kauldron_lite.data._skipping import note_skipped
 from kauldron_lite.state import TrainState
 
 _log = logging.getLogger(__name__)
@@ -77,7 +77,10 @@ class Stream:
         if cursor.state is None:
             return self.advance(cursor, batches) if batches else cursor
         pairs = itertools.islice(self.read(cursor, get_state), batches) if batches else ()
-        return functools.reduce(lambda _, pair: pair[1], pairs, cursor)
+        for _, later in pairs:
+            cursor = later
+            note_skipped()
+        return cursor
 
     def require_rereading(self) -> None:
         """Refuses a source that cannot go back within one launch."""

@@ -19,6 +19,7 @@ import jax
 
 from kauldron_lite._errors import UserError
 from kauldron_lite._files import replace_file
+from kauldron_lite.data import batches_skipped
 from kauldron_lite.loop._clock import Clock
 from kauldron_lite.loop._signals import Interrupts
 from kauldron_lite.loop._workdir import Workdir
@@ -28,6 +29,7 @@ STALLED_STATUS = 75  # EX_TEMPFAIL
 _TICK_SECONDS = 0.25
 _USUAL_SECONDS, _OPEN_ENDED_SECONDS = 120.0, 3600.0
 _TIMES_THE_LONGEST = 10
+_SUSPENDED_SECONDS = 5.0  # A tick that comes this late follows a pause of the whole process.
 _SIGNAL_SECONDS = 2.0  # How long a signal waits for the data.
 _LAST_SAVE_SECONDS = 600.0
 _TIMES_FOR_OTHERS = 15  # With no limit: so many times the warning's time ends a wait for others.
@@ -102,19 +104,27 @@ class Watchdog:
             self.complaint = None
 
     def _watch(self) -> None:
-        seen, still, last = None, 0.0, time.monotonic()
+        clock, skipped, last = self._clock, batches_skipped(), time.monotonic()
+        move, pace, still, is_unusual = clock.last_move, dict(clock.longest), 0.0, False
         while not self._done.wait(_TICK_SECONDS):
-            # A process that was suspended has not waited for anything.
-            passed, last = min(time.monotonic() - last, 4 * _TICK_SECONDS), time.monotonic()
-            if (move := self._clock.last_move) != seen:
-                seen, still = move, 0.0
+            passed, last = time.monotonic() - last, time.monotonic()
+            if clock.last_move != move:
+                if is_unusual or passed > _SUSPENDED_SECONDS:  # Or it would pass for the pace.
+                    clock.longest[move.activity] = pace.get(move.activity, 0.0)
+                move, pace, still, is_unusual = clock.last_move, dict(clock.longest), 0.0, False
                 self._calm_down()
+            elif skipped != (skipped := batches_skipped()):
+                still, is_unusual = 0.0, True
+            elif passed > _SUSPENDED_SECONDS:
+                is_unusual = True
             else:
                 self._consider(move.activity, still := still + passed)
+                is_unusual |= bool(self.complaint) and move.activity == "data wait"
+            is_long = time.perf_counter() - move.time > _SIGNAL_SECONDS
+            if move.activity == "data wait" and is_long and self._count == 1:
+                self._interrupts.stop_waiting()
 
     def _consider(self, activity: str, still: float) -> None:
-        if activity == "data wait" and still > _SIGNAL_SECONDS and self._count == 1:
-            self._interrupts.stop_waiting()
         if still < self._patience.before_warning("steps", None):
             return
         awaited = self._awaited(activity)

@@ -1,6 +1,7 @@
 """The watchdog. Each stall lasts until the test has seen what it waits for."""
 
 import json
+import math
 import os
 import signal
 import threading
@@ -13,6 +14,7 @@ from kauldron_lite import kd
 from kauldron_lite._errors import UserError
 from kauldron_lite.inspect import _runs
 from kauldron_lite.loop import Patience, _watchdog
+from kauldron_lite.loop._clock import Clock
 from tests import toys
 from tests.faults import runs
 from tests.sharding.test_processes import run_two
@@ -91,6 +93,30 @@ def test_a_callback_is_named_and_a_first_evaluation_is_no_alarm(tmp_path, capsys
     said = capsys.readouterr().out
     assert "waiting for a callback" in said and "slow at step 10" in said
     assert "waiting for evals" not in said and "waiting for a compilation" not in said
+
+
+def test_skipping_batches_is_no_stall_and_sets_no_pace(monkeypatch):
+    clock, waits = Clock(), []
+    dog = _watchdog.Watchdog(Patience(), clock, None, None, save=None, write_status=None)
+    monkeypatch.setattr(dog, "_consider", lambda activity, still: waits.append(activity))
+    monkeypatch.setattr(_watchdog, "_SIGNAL_SECONDS", math.inf)
+    batches = kd.data.IterablePipeline(lambda: ({"x": np.float32([n])} for n in range(9)))
+    before_each_tick = [
+        lambda: clock.move("data wait"),
+        lambda: next(batches.iter_from(5, None)),
+        lambda: None,
+        lambda: clock.move("steps"),
+    ]
+
+    def tick(_):
+        if not before_each_tick:
+            return True
+        before_each_tick.pop(0)()
+        return False
+
+    monkeypatch.setattr(dog._done, "wait", tick)
+    dog._watch()
+    assert waits == ["data wait"] and clock.longest["data wait"] == 0
 
 
 def test_patience_follows_the_pace(monkeypatch):

@@ -15,6 +15,7 @@ from kauldron_lite.data._cursor import Epochs
 from kauldron_lite.data._dataset import Derived, IterableDataset
 from kauldron_lite.data._pipeline import EpochPipeline
 from kauldron_lite.data._position import Positioned
+from kauldron_lite.data._skipping import after_skipping
 from kauldron_lite.data.py._graph import ORDER, Seeds, has_gaps, import_grain, transformed
 from kauldron_lite.data.py._reader import Reader, default_num_workers
 from kauldron_lite.random import PRNGKey
@@ -97,8 +98,8 @@ class PyGrainPipeline(EpochPipeline):
             return (batch for _, batch in stream)
         stream = self._stream(state or 0)
         if self._hosts != jax.process_count():  # A checkpoint has room for one host's index only.
-            return (batch for _, batch in itertools.islice(stream, step, None))
-        return Positioned(itertools.islice(stream, step if state is None else 0, None), int)
+            return (batch for _, batch in after_skipping(stream, step))
+        return Positioned(after_skipping(stream, step if state is None else 0), int)
 
     def one_pass(self) -> IterableDataset:
         reader = self._pass_reader
