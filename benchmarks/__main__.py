@@ -15,7 +15,7 @@ import statistics
 import subprocess
 import sys
 
-from benchmarks import speed
+from benchmarks import lora, speed
 from benchmarks.workloads import WORKLOADS, flops_per_token
 
 # For each workload, its other arms, and the least ratio of ours to each on the CPU and on a GPU.
@@ -122,8 +122,31 @@ def other_rows(name, device):
         yield title, "baseline", f"{figure:.4g} {unit}", "", "", *judged(first / figure, None)
 
 
+def lora_rows(_name, device):
+    title, here = "LoRA on SmolLM2-135M", "cpu" if device == "cpu" else "gpu"
+    results = lora.measure(here)
+    for what, unit, samples, target in [
+        ("", "tokens/s", lambda result: result.rates, ">= 1.2"),
+        (", peak memory", "MB", lambda result: [result.peak_bytes / 1e6], "<= 1"),
+        (", first start", "s", lambda result: result.starts[:1], None),
+        (", later start", "s", lambda result: result.starts[1:], "<= 1"),
+    ]:
+        for arm, result in results.items():
+            median = statistics.median(values := samples(result))
+            spread = f"±{(max(values) - min(values)) / 2 / median:.0%}" * (len(values) > 1)
+            ratios = (a / b for a, b in zip(samples(results["ours"]), values, strict=True))
+            verdict = judged(statistics.median(ratios), target if here == "cpu" else None)
+            figure = f"{median:,.{0 if median >= 100 else 1}f} {unit}"
+            yield title + what, arm, figure, spread, "", *(verdict if arm != "ours" else ())
+    if "PEFT" not in results:
+        yield title, "PEFT", "skipped: not installed"
+    if here == "cpu":
+        yield f"{title}, on a GPU", "", "not measured on this device"
+
+
 def main():
     parts = dict.fromkeys(WORKLOADS, speed_rows) | dict.fromkeys(OTHERS, other_rows)
+    parts["lora"] = lora_rows
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
     parser.add_argument("--quick", action="store_true", help="time three rounds, and no peers")

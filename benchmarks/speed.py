@@ -34,11 +34,11 @@ class Result:
     peak_bytes: int | None = None
 
 
-def python_with(package):
-    """The Python that `<PACKAGE>_PYTHON` names, or this one. None if it lacks the package."""
+def python_with(package, beside=None):
+    """The Python in `<BESIDE or PACKAGE>_PYTHON`, or this one. None if it lacks the package."""
     if package is None:
         return sys.executable
-    python = os.environ.get(f"{package.upper()}_PYTHON", sys.executable)
+    python = os.environ.get(f"{(beside or package).upper()}_PYTHON", sys.executable)
     probe = f"import importlib.util as u, sys; sys.exit(u.find_spec({package!r}) is None)"
     return None if subprocess.run([python, "-c", probe]).returncode else python
 
@@ -59,7 +59,7 @@ def measure(workload: str, steps: int, arms: list[str], rounds: int) -> dict[str
                     *options,
                 ]
                 folder = BASELINE if arm == "baseline" else None
-                asks[arm] = stack.enter_context(_worker(command, folder))
+                asks[arm] = stack.enter_context(worker(command, folder))
                 results[arm] = Result(asks[arm](is_first=True)["compile"])
         for _ in range(rounds):
             for arm, ask in asks.items():
@@ -73,9 +73,10 @@ def measure(workload: str, steps: int, arms: list[str], rounds: int) -> dict[str
 
 
 @contextlib.contextmanager
-def _worker(command, folder):
+def worker(command, folder, **variables):
+    """Starts an arm. Gives a function that asks it for a round."""
     # The arms share the GPU, so none may reserve it.
-    env = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    env = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} | variables
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with (
         tempfile.TemporaryFile("w+") as log,
