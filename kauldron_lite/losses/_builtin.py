@@ -1,16 +1,18 @@
 """The built-in losses. Each computes in float32 or wider, whatever its inputs."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import flax.struct
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.ad_checkpoint import checkpoint_name
 
 from kauldron_lite import kontext
-from kauldron_lite._errors import UserError, require_within
+from kauldron_lite._errors import UserError, brief, require_positive, require_within
 from kauldron_lite.losses._loss import Loss, LossState
 from kauldron_lite.metrics import arrays
 
@@ -160,22 +162,79 @@ class SoftmaxCrossEntropy(_Classification):
     def get_values(self, logits: Any, labels: Any) -> jax.Array:
         logits, labels = arrays.same_shape(logits, labels)
         arrays.require_classes(logits, "SigmoidBinaryCrossEntropy")
-        log_probs = jax.nn.log_softmax(logits)
-        ruled_out = (labels == 0) & jnp.isneginf(log_probs)
-        return -(labels * jnp.where(ruled_out, 0, log_probs)).sum(-1, keepdims=True)
+        return _soft_cross_entropy(logits, labels)
+
+
+def _soft_cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    log_probs = jax.nn.log_softmax(logits)
+    ruled_out = (labels == 0) & jnp.isneginf(log_probs)
+    return -(labels * jnp.where(ruled_out, 0, log_probs)).sum(-1, keepdims=True)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SoftmaxCrossEntropyWithIntLabels(_Classification):
-    """The cross-entropy against `labels` `[...]` or `[..., 1]`; NaN if one names no class."""
+    """The cross-entropy against `labels` `[...]` or `[..., 1]`; NaN if one names no class.
+
+    It also takes mixed labels: floats `[..., classes]` that sum to 1, as MixUp makes them.
+
+    Attributes:
+        label_smoothing: The share of each label that is spread evenly over all classes.
+        class_weights: A factor for each class. The count is then the sum of the labels' weights,
+            unless `normalize_by="values"`.
+    """
+
+    label_smoothing: float = 0.0
+    class_weights: Sequence[float] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        name, weights = type(self).__name__, self._option("class_weights")
+        require_within(f"{name}.label_smoothing", self._option("label_smoothing"), 0, 1)
+        if weights is not None:
+            values = np.asarray(weights)
+            is_list = values.ndim == 1 and values.dtype.kind in "iuf"
+            if not (is_list and np.isfinite(values).all() and (values >= 0).all() and values.any()):
+                raise UserError(
+                    f"{name}.class_weights must be a number of 0 or more for each class, and not "
+                    f"all 0, not {brief(weights)}."
+                )
+            object.__setattr__(self, "class_weights", tuple(values.tolist()))
 
     def get_values(self, logits: Any, labels: Any) -> jax.Array:
-        logits = arrays.as_array(logits)
-        labels = arrays.class_labels(labels, logits.shape)
+        logits, smoothing = arrays.as_array(logits), self._option("label_smoothing")
+        is_plain = not (smoothing or self._option("class_weights"))
+        if is_plain and not arrays.are_mixed(labels, logits.shape):
+            labels = arrays.class_labels(labels, logits.shape)
+            arrays.require_classes(logits, "SigmoidBinaryCrossEntropy")
+            is_half = logits.dtype in (jnp.bfloat16, jnp.float16)
+            values = (_lean_cross_entropy if is_half else cross_entropy)(logits, labels)
+            return arrays.nan_outside_classes(values, labels, logits.shape[-1])
+        shares, is_valid = arrays.class_shares(labels, logits.shape)
         arrays.require_classes(logits, "SigmoidBinaryCrossEntropy")
-        is_half = logits.dtype in (jnp.bfloat16, jnp.float16)
-        values = (_lean_cross_entropy if is_half else cross_entropy)(logits, labels)
-        return arrays.nan_outside_classes(values, labels, logits.shape[-1])
+        targets = self._weighted(optax.smooth_labels(shares, smoothing or 0.0))
+        return jnp.where(is_valid, _soft_cross_entropy(arrays.as_float(logits), targets), jnp.nan)
+
+    def get_state(self, *args: Any, mask: Any = None, step: Any = None, **kwargs: Any) -> Any:
+        state = super().get_state(*args, mask=mask, step=step, **kwargs)
+        if not self._option("class_weights") or self.normalize_by == "values":
+            return state
+        given = dict(zip(("logits", "labels"), args, strict=False)) | kwargs
+        shares, _ = arrays.class_shares(given["labels"], arrays.as_array(given["logits"]).shape)
+        count, _ = arrays.masked_sum(self._weighted(shares).sum(-1, keepdims=True), mask)
+        return state.replace(count=count)
+
+    def _weighted(self, shares: jax.Array) -> jax.Array:
+        if not (weights := self._option("class_weights")):
+            return shares
+        if len(weights) != (count := shares.shape[-1]):
+            raise arrays.InputError(f"There are {len(weights)} class_weights for {count} classes.")
+        return shares * np.array(weights, np.float32)
+
+    def _option(self, name: str) -> Any:
+        """None in a subclass that has both its own field of that name and its own values."""
+        ours = SoftmaxCrossEntropyWithIntLabels.__dataclass_fields__[name]
+        is_theirs = self._is_overridden and self.__dataclass_fields__[name] is not ours
+        return None if is_theirs else getattr(self, name)
 
 
 def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
@@ -220,3 +279,30 @@ class SigmoidBinaryCrossEntropy(_Classification):
         if self._is_overridden and jnp.issubdtype(arrays.as_array(labels).dtype, jnp.floating):
             return values  # Its inputs are not masked, so a NaN would reach the gradient.
         return jnp.where(arrays.are_shares(labels), values, jnp.nan)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class KLDivergence(_Local):
+    """For distillation: `T² × KL(softmax(teacher_logits / T) ‖ softmax(logits / T))`.
+
+    The teacher gets no gradient. The factor `T²` keeps the size of the student's as `T` changes.
+
+    Attributes:
+        temperature: `T`. Above 1, the teacher's unlikely classes count for more.
+    """
+
+    logits: kontext.Key = kontext.REQUIRED
+    teacher_logits: kontext.Key = kontext.REQUIRED
+    temperature: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_two_keys("logits", "teacher_logits")
+        require_positive("KLDivergence.temperature", self.temperature)
+
+    def get_values(self, logits: Any, teacher_logits: Any) -> jax.Array:
+        logits, teacher = arrays.same_shape(logits, jax.lax.stop_gradient(teacher_logits))
+        arrays.require_classes(logits, "the two logits [0, x]")
+        ours, theirs = (jax.nn.log_softmax(x / self.temperature) for x in (logits, teacher))
+        gaps = jnp.where(jnp.isneginf(theirs) & ~jnp.isnan(ours), 0, theirs - ours)
+        return self.temperature**2 * (jnp.exp(theirs) * gaps).sum(-1, keepdims=True)

@@ -11,7 +11,14 @@ from kauldron_lite.metrics._auto_state import (
     sum_field,
     truncate_field,
 )
-from kauldron_lite.metrics._classification import Accuracy, BinaryAccuracy, Precision1, RocAuc
+from kauldron_lite.metrics._classification import (
+    Accuracy,
+    BinaryAccuracy,
+    Precision1,
+    RocAuc,
+    TopKAccuracy,
+)
+from kauldron_lite.metrics._f1 import F1, Precision, Recall
 from kauldron_lite.metrics._image import Psnr, Ssim
 from kauldron_lite.metrics._metric import Metric, NoopMetric
 from kauldron_lite.metrics._state import AverageState, EmptyState, State
@@ -21,6 +28,7 @@ from kauldron_lite.metrics._wrappers import SkipIfMissing, TreeMap, TreeReduce
 arrays = _arrays  # For the losses and summaries; not public.
 
 __all__ = [
+    "F1",
     "Accuracy",
     "AutoState",
     "AverageState",
@@ -30,14 +38,17 @@ __all__ = [
     "Metric",
     "NoopMetric",
     "Norm",
+    "Precision",
     "Precision1",
     "Psnr",
+    "Recall",
     "RocAuc",
     "SingleDimension",
     "SkipIfMissing",
     "Ssim",
     "State",
     "Std",
+    "TopKAccuracy",
     "TreeMap",
     "TreeReduce",
     "concat_field",

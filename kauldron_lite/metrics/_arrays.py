@@ -49,6 +49,27 @@ def class_labels(labels: Any, shape: tuple[int, ...]) -> jax.Array:
     return labels.astype(labels.dtype if labels.dtype == jnp.int64 else jnp.int32).reshape(column)
 
 
+def are_mixed(labels: Any, shape: tuple[int, ...]) -> bool:
+    """Whether `labels` hold a share for each class of scores `[..., classes]`, as MixUp's do."""
+    labels = as_array(labels)
+    return jnp.issubdtype(labels.dtype, jnp.floating) and labels.shape == shape and shape != ()
+
+
+def class_shares(labels: Any, shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
+    """Integer or mixed labels as shares `[..., classes]`, and whether each row `[..., 1]` is valid.
+
+    A row that names no class, or whose shares do not sum to 1, is not. It becomes zeros.
+    """
+    if not are_mixed(labels, shape):
+        labels = class_labels(labels, shape)
+        shares = labels == jnp.indices(shape, sparse=True)[-1]
+        return as_float(shares), (labels >= 0) & (labels < shape[-1])
+    shares, slack = as_float(labels), max(2 * float(jnp.finfo(as_array(labels).dtype).eps), 1e-3)
+    is_whole = jnp.abs(shares.sum(-1, keepdims=True) - 1) <= slack
+    is_valid = is_whole & are_shares(labels).all(-1, keepdims=True)
+    return jnp.where(is_valid, shares, 0), is_valid
+
+
 def require_classes(logits: jax.Array, instead: str) -> None:
     """Refuses one class, which is certain whatever its logit."""
     if logits.shape[-1:] in ((), (0,), (1,)):

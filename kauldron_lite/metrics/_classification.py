@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import flax.struct
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -14,9 +15,11 @@ from kauldron_lite._errors import UserError, require_sizes, suggest
 from kauldron_lite.metrics._arrays import (
     InputError,
     align_mask,
+    are_mixed,
     as_array,
     as_float,
     class_labels,
+    class_shares,
     has_top,
     nan_outside_classes,
     require_classes,
@@ -30,6 +33,8 @@ from kauldron_lite.metrics._state import AverageState
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Accuracy(Metric):
     """The share of integer `labels` that the largest of `logits`, or else `pred_labels`, match.
+
+    A mixed label `[..., classes]` counts with the share that it gives to the largest logit's class.
 
     >>> float(Accuracy()(logits=np.array([[0.0, 1.0], [0.0, 1.0]]), labels=np.array([1, 0])))
     0.5
@@ -48,10 +53,11 @@ class Accuracy(Metric):
         if (logits is None) == (pred_labels is None):
             raise InputError("Set exactly one of logits and pred_labels.")
         if logits is None:
-            shape = as_array(pred_labels).shape
-            if shape[-1:] != (1,) or as_array(labels).ndim > len(shape):
-                shape = (*shape, 1)
-            correct = class_labels(pred_labels, shape) == class_labels(labels, shape)
+            correct = jnp.equal(*label_pairs(labels, pred_labels))
+        elif are_mixed(labels, as_array(logits).shape):
+            logits = as_array(logits)
+            require_classes(logits, "BinaryAccuracy")
+            correct = _share_in(is_largest(logits), logits, labels)
         else:
             logits = as_array(logits)
             labels = class_labels(labels, logits.shape)
@@ -62,11 +68,60 @@ class Accuracy(Metric):
         return self.State.from_values(correct, mask=mask)
 
 
+def label_pairs(labels: Any, pred_labels: Any) -> tuple[jax.Array, jax.Array]:
+    """True and predicted integers, each `[...]` or `[..., 1]`, both as `[..., 1]`."""
+    shape = as_array(pred_labels).shape
+    if shape[-1:] != (1,) or as_array(labels).ndim > len(shape):
+        shape = (*shape, 1)
+    return class_labels(labels, shape), class_labels(pred_labels, shape)
+
+
+def is_largest(logits: jax.Array) -> jax.Array:
+    """True at the first of the largest logits of each row."""
+    return logits.argmax(-1, keepdims=True) == jnp.indices(logits.shape, sparse=True)[-1]
+
+
+def _share_in(is_chosen: jax.Array, logits: jax.Array, labels: Any) -> jax.Array:
+    """How much of each label lies on the classes that its logits choose."""
+    shares, is_valid = class_shares(labels, logits.shape)
+    hits = jnp.where(is_chosen, shares, 0).sum(-1, keepdims=True)
+    return jnp.where(is_valid & has_top(logits), hits, jnp.nan)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _OfLogits(Metric):
     logits: kontext.Key = kontext.REQUIRED
     labels: kontext.Key = kontext.REQUIRED
     mask: kontext.Key | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TopKAccuracy(_OfLogits):
+    """The share of `labels`, integer or mixed, that are among the `k` largest of `logits`.
+
+    Of equal logits the later class ranks first, as in scikit-learn.
+
+    >>> float(TopKAccuracy(k=2)(logits=np.array([[1.0, 2.0, 3.0]] * 2), labels=np.array([1, 0])))
+    0.5
+    """
+
+    k: int = 5
+
+    State = AverageState
+
+    def __post_init__(self) -> None:
+        require_sizes(self, "k")
+
+    def get_state(self, logits: Any, labels: Any, mask: Any = None) -> AverageState:
+        logits = as_float(logits)
+        require_classes(logits, "BinaryAccuracy")
+        if self.k > logits.shape[-1]:
+            raise InputError(f"k={self.k} is more than the {logits.shape[-1]} classes.")
+        lowest = jax.lax.top_k(logits, self.k)[0][..., -1:]
+        is_above, is_tied = logits > lowest, logits == lowest
+        ranks = is_above.sum(-1, keepdims=True) + is_tied[..., ::-1].cumsum(-1)[..., ::-1]
+        hits = _share_in(is_above | (is_tied & (ranks <= self.k)), logits, labels)
+        return self.State.from_values(hits, mask=mask)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -78,8 +133,7 @@ class Precision1(_OfLogits):
     def get_state(self, logits: Any, labels: Any, mask: Any = None) -> AverageState:
         logits, labels = same_shape(logits, labels)
         require_classes(logits, "BinaryAccuracy")
-        is_top = logits.argmax(-1, keepdims=True) == jnp.indices(logits.shape, sparse=True)[-1]
-        hits = jnp.where(is_top, labels, 0).sum(-1, keepdims=True)
+        hits = jnp.where(is_largest(logits), labels, 0).sum(-1, keepdims=True)
         return self.State.from_values(jnp.where(has_top(logits), hits, jnp.nan), mask=mask)
 
 

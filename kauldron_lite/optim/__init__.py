@@ -17,6 +17,7 @@ from kauldron_lite.optim._float32 import is_half as is_half
 from kauldron_lite.optim._hyperparams import follow_config as follow_config
 from kauldron_lite.optim._hyperparams import reduce_setting as reduce_setting
 from kauldron_lite.optim._hyperparams import require_setting as require_setting
+from kauldron_lite.optim._layers import scale_by_layer
 from kauldron_lite.optim._masks import exclude, select
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "exclude",
     "named_chain",
     "partial_updates",
+    "scale_by_layer",
     "select",
     "switch_at",
 ]

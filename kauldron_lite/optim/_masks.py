@@ -20,19 +20,10 @@ def select(pattern: str | Sequence[str]) -> Callable[[Any], Any]:
     >>> select("head")({"head": {"bias": 0.0}, "header": {"bias": 0.0}})
     {'head': {'bias': True}, 'header': {'bias': False}}
     """
-    patterns = [pattern] if isinstance(pattern, str) else pattern
-    if not (isinstance(patterns, Sequence) and all(isinstance(p, str) for p in patterns)):
-        raise UserError(f"A mask's pattern must be a string or a list of them, not {pattern!r}.")
-    regexes = {text: _compile(text) for text in patterns}
+    regexes = compile_patterns("A mask's pattern", pattern)
 
     def mask(tree: Any) -> Any:
-        # A weight that an outer mask hides still counts as a match: the name is no typo.
-        paths = [dotted(path) for path, _ in jax.tree.leaves_with_path(tree, is_leaf=is_masked)]
-        for text, regex in regexes.items():
-            if paths and not any(map(regex.search, paths)):
-                raise UserError(
-                    f"The pattern {text!r} matches no weight. {suggest(text, _pieces(paths))}"
-                )
+        require_matches(regexes, tree)
         return jax.tree.map_with_path(
             lambda path, _: any(regex.search(dotted(path)) for regex in regexes.values()), tree
         )
@@ -49,6 +40,24 @@ def exclude(pattern: str | Sequence[str]) -> Callable[[Any], Any]:
 def is_masked(node: Any) -> bool:
     """Whether `node` is what Optax puts in the place of a weight that a mask hides."""
     return isinstance(node, optax.MaskedNode)
+
+
+def compile_patterns(place: str, pattern: str | Sequence[str]) -> dict[str, re.Pattern[str]]:
+    """For each pattern, what finds it in a dotted path."""
+    patterns = [pattern] if isinstance(pattern, str) else pattern
+    if not (isinstance(patterns, Sequence) and all(isinstance(p, str) for p in patterns)):
+        raise UserError(f"{place} must be a string or a list of them, not {pattern!r}.")
+    return {text: _compile(text) for text in patterns}
+
+
+def require_matches(regexes: dict[str, re.Pattern[str]], tree: Any) -> None:
+    """Refuses a pattern that matches no weight. One that an outer mask hides still counts."""
+    paths = [dotted(path) for path, _ in jax.tree.leaves_with_path(tree, is_leaf=is_masked)]
+    for text, regex in regexes.items():
+        if paths and not any(map(regex.search, paths)):
+            raise UserError(
+                f"The pattern {text!r} matches no weight. {suggest(text, _pieces(paths))}"
+            )
 
 
 def _compile(pattern: str) -> re.Pattern[str]:
