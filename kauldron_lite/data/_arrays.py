@@ -137,6 +137,11 @@ def with_rows(tree: Any, rows: Callable[[int], int]) -> Any:
     return jax.tree.map(spec, tree)
 
 
+def batch_size_of(batch: Batch) -> int:
+    """The length of the first array that has one."""
+    return next((shape[0] for shape in map(np.shape, jax.tree.leaves(batch)) if shape), 1)
+
+
 def count_rows(columns: Any) -> int:
     """The length that all the columns share."""
     leaves = jax.tree.leaves_with_path(columns)

@@ -11,7 +11,7 @@ import numpy as np
 from kauldron_lite import kontext
 from kauldron_lite._errors import UserError, brief
 from kauldron_lite.data import _transforms as transforms
-from kauldron_lite.data._transforms._apply import as_list
+from kauldron_lite.data._transforms._apply import as_list, is_augmentation
 
 # The classes in the order of their numbers, by field. A one-hot part of one is "field/column".
 Classes = dict[str, list[Any]]
@@ -97,4 +97,7 @@ def _may_renumber(ds: Any, field: str) -> bool:
         return not isinstance(transform, transforms.AddConstants)
 
     is_mixed = any(_may_renumber(part, field) for part in getattr(ds, "datasets", ()))
+    on_device = filter(None, as_list(getattr(ds, "batch_transforms", ())))
+    if not all(map(is_augmentation, on_device)):
+        return True
     return is_mixed or any(map(may, as_list(getattr(ds, "transforms", ()))))

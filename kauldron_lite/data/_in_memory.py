@@ -95,7 +95,7 @@ class InMemoryPipeline(EpochPipeline):
     @functools.cached_property
     def element_spec(self) -> Any:
         size = min(self.batch_size, self.num_examples)
-        return with_rows(self._batch(np.arange(size), epoch=0), lambda _: size)
+        return self._chain.spec(with_rows(self._batch(np.arange(size), epoch=0), lambda _: size))
 
     def iter_from(self, step: int, state: Any = None) -> Iterator[Any]:
         self._require_a_batch()

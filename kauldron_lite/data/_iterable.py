@@ -129,7 +129,7 @@ class IterablePipeline(EpochPipeline):
         if self._reader.spec is None:
             self._reader.look()
         require_batch_size(self, self._reader.spec)
-        return self._reader.spec
+        return self._chain.spec(self._reader.spec)
 
     def iter_from(self, step: int, state: Any = None) -> Iterator[Any]:
         done, position = (0, None) if state is None else (state["passes"], state["source"])

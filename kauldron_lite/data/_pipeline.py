@@ -2,18 +2,46 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Self, TypeVar, cast
 
 import jax
 
+from kauldron_lite._copies import copy_with
 from kauldron_lite._errors import UserError, require_count, require_optional_counts, require_sizes
 from kauldron_lite._inherit import Inheriting, inherit
 from kauldron_lite.data._arrays import as_batch
+from kauldron_lite.data._batch_transforms import BatchTransform, Chain, KeyedChain
 from kauldron_lite.data._cursor import Epochs
-from kauldron_lite.data._dataset import IterableDataset
+from kauldron_lite.data._dataset import Derived, IterableDataset
 from kauldron_lite.data._position import Pass, Positioned
 from kauldron_lite.data._skipping import after_skipping
+
+_P = TypeVar("_P", bound="Pipeline")
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+def _applying_batch_transforms(method: _F) -> _F:
+    """The method runs on the bare copy, so that its calls of the others apply nothing twice."""
+
+    @functools.wraps(method)
+    def read(ds: "Pipeline", *args: Any, **kwargs: Any) -> Any:
+        if (chain := keyed_chain_of(ds)) is None:
+            return method(ds, *args, **kwargs)
+        batches = method(untransformed(ds), *args, **kwargs)
+        if isinstance(batches, IterableDataset):  # From `one_pass`.
+            return Derived(lambda: _transformed(batches, chain), batches.__len__)
+        return _transformed(batches, chain.after(args[0] if args else kwargs.get("step", 0)))
+
+    read.applies_batch_transforms = True  # type: ignore[attr-defined]
+    return cast(_F, read)
+
+
+def _transformed(batches: Iterable[Any], chain: KeyedChain) -> Iterator[Any]:
+    shares = (chain.after(n).on_host(as_batch(batch)) for n, batch in enumerate(batches))
+    if not hasattr(batches, "get_state"):
+        return shares
+    return Positioned(((batches, share) for share in shares), lambda x: x.get_state())
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -23,16 +51,28 @@ class Pipeline(IterableDataset, Inheriting):
     Attributes:
         batch_size: The examples in one batch, over all hosts.
         seed: Decides the order and the random transforms. By default the trainer's.
+        batch_transforms: A list or dict of JAX functions `fn(batch, key) -> batch`, such as those
+            of `kd.data.augment`. Training compiles them into its loop, ahead of the step.
     """
 
     batch_size: int | None = None
     seed: int = inherit("seed")
+    batch_transforms: Sequence[BatchTransform] | Mapping[str, BatchTransform] = ()
 
     _state_counts_examples: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         require_optional_counts(self, "batch_size", least=0)
         require_sizes(self, "seed", least=0)
+        chain_of(self)  # Refuses what is no transform.
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """A subclass only makes batches. Whoever reads it gets them after `batch_transforms`."""
+        super().__init_subclass__(**options)
+        for name in "__iter__", "iter_from", "one_pass":
+            method = getattr(cls, name)
+            if not (hasattr(method, "applies_batch_transforms") or method is Pipeline.__iter__):
+                setattr(cls, name, _applying_batch_transforms(method))
 
     @property
     def host_batch_size(self) -> int:
@@ -52,6 +92,7 @@ class Pipeline(IterableDataset, Inheriting):
         """The examples in the data, if known. A resume refuses data of another length."""
         return None
 
+    @_applying_batch_transforms
     def iter_from(self, step: int, state: Any = None) -> Iterator[Any]:
         """The batches from number `step` on.
 
@@ -62,6 +103,7 @@ class Pipeline(IterableDataset, Inheriting):
         batches = after_skipping(current.batches, step if state is None else 0)
         return Positioned(((current, as_batch(batch)) for batch in batches), Pass.get_state)
 
+    @_applying_batch_transforms
     def one_pass(self) -> IterableDataset:
         """Every example once. The last batch may be smaller, and some hosts may lack it."""
         self._require_an_end()
@@ -72,6 +114,24 @@ class Pipeline(IterableDataset, Inheriting):
     def _epochs(self) -> Epochs | None:
         """How examples make batches, if `iter_from` can start at any of them."""
         return None
+
+    @functools.cached_property
+    def _seed(self) -> int:
+        self._require_filled("seed")
+        require_count(f"{self._name}.seed", self.seed, least=0)
+        return int(self.seed)
+
+    @functools.cached_property
+    def _chain(self) -> Chain:
+        return Chain(self.batch_transforms)
+
+    @functools.cached_property
+    def _bare_copy(self) -> Self:
+        copy = copy_with(self, batch_transforms=())
+        vars(copy).pop("_chain", None)
+        if isinstance(type(self).element_spec, functools.cached_property):
+            vars(copy).pop("element_spec", None)
+        return copy
 
     @functools.cached_property
     def _name(self) -> str:
@@ -107,11 +167,20 @@ class EpochPipeline(Pipeline):
     def endless(self) -> bool:
         return self.num_epochs is None
 
-    @functools.cached_property
-    def _seed(self) -> int:
-        self._require_filled("seed")
-        require_count(f"{self._name}.seed", self.seed, least=0)
-        return int(self.seed)
+
+def untransformed(ds: _P) -> _P:
+    """`ds` without its `batch_transforms`."""
+    return ds._bare_copy if ds.batch_transforms else ds
+
+
+def chain_of(ds: Pipeline) -> Chain:
+    """The `batch_transforms` of `ds` as one function."""
+    return ds._chain
+
+
+def keyed_chain_of(ds: Pipeline) -> KeyedChain | None:
+    """Likewise, if there are any, with the keys from batch 0 on."""
+    return KeyedChain.seeded(ds._chain, ds._seed) if ds.batch_transforms else None
 
 
 def require_batch_size(ds: Pipeline, spec: Any) -> None:

@@ -10,12 +10,12 @@ import numpy as np
 
 from kauldron_lite._errors import UserError
 from kauldron_lite._types import Batch
-from kauldron_lite.data._arrays import without_text
+from kauldron_lite.data._arrays import batch_size_of, without_text
 from kauldron_lite.data._cursor import Cursor, FromExample
 from kauldron_lite.data._in_memory import InMemoryPipeline
 from kauldron_lite.data._iterable import IterablePipeline
 from kauldron_lite.data._on_policy import OnPolicyPipeline, draw, require_structure
-from kauldron_lite.data._pipeline import Pipeline
+from kauldron_lite.data._pipeline import Pipeline, keyed_chain_of, untransformed
 from kauldron_lite.data._skipping import note_skipped
 from kauldron_lite.state import TrainState
 
@@ -23,10 +23,15 @@ _log = logging.getLogger(__name__)
 
 
 class Stream:
-    """The batches of `ds`, less their text. The first of them is like `batch_spec`."""
+    """The batches of `ds`, less their text. The first of them is like `batch_spec`.
+
+    Attributes:
+        transform: The pipeline's `batch_transforms`, if any. The reader is to apply them.
+    """
 
     def __init__(self, ds: Pipeline, batch_spec: Batch) -> None:
-        self.ds, self.batch_spec, self._epochs = ds, batch_spec, ds._epochs
+        self.ds, self.transform = untransformed(ds), keyed_chain_of(ds)
+        self.batch_spec, self._epochs = batch_spec, self.ds._epochs
         self.batch_size = self._epochs.size if self._epochs else batch_size_of(batch_spec)
 
     @property
@@ -160,11 +165,6 @@ class Stream:
                 "if that state counts examples, not batches.",
                 change,
             )
-
-
-def batch_size_of(batch: Batch) -> int:
-    """The length of the first array that has one."""
-    return next((shape[0] for shape in map(np.shape, jax.tree.leaves(batch)) if shape), 1)
 
 
 def require_a_batch(ds: Pipeline) -> None:

@@ -18,9 +18,17 @@ from kauldron_lite import kontext
 from kauldron_lite._errors import UserError, located, require_count
 from kauldron_lite._inherit import inherit, is_filled
 from kauldron_lite._types import Batch
-from kauldron_lite.data import IterableDataset, Pipeline, known_length, without_text
+from kauldron_lite.data import (
+    IterableDataset,
+    Pipeline,
+    chain_of,
+    keyed_chain_of,
+    known_length,
+    untransformed,
+    without_text,
+)
 from kauldron_lite.evals._base import EvaluatorBase
-from kauldron_lite.evals._fused import FusedSteps, Result, alone
+from kauldron_lite.evals._fused import FusedSteps, Result, alone, transformed
 from kauldron_lite.external import require_method
 from kauldron_lite.losses import Loss
 from kauldron_lite.metrics import Metric, SkipIfMissing
@@ -101,7 +109,8 @@ class Evaluator(EvaluatorBase):
     @property
     def ds_iter(self) -> Iterator[Any]:
         """The batches of one evaluation, on the devices."""
-        return self.sharding.global_batches(self._host_batches())
+        batches = enumerate(self.sharding.global_batches(self._host_batches()))
+        return itertools.starmap(functools.partial(transformed, keyed_chain_of(self.ds)), batches)
 
     def evaluate(self, state: TrainState, step: int) -> AuxiliariesState:
         """Evaluates `state`, writes the results under `step`, and returns their states."""
@@ -198,7 +207,7 @@ class Evaluator(EvaluatorBase):
 
     @functools.cached_property
     def _fused(self) -> FusedSteps:
-        return FusedSteps(self._program, self.sharding, self._jit_options)
+        return FusedSteps(self._program, keyed_chain_of(self.ds), self.sharding, self._jit_options)
 
     def _overrides(self, *names: str) -> bool:
         return any(getattr(type(self), name) is not getattr(Evaluator, name) for name in names)
@@ -208,12 +217,13 @@ class Evaluator(EvaluatorBase):
 
     @functools.cached_property
     def _dataset(self) -> IterableDataset:
+        ds = untransformed(self.ds)  # The devices apply its `batch_transforms`.
         try:
-            batches = self.ds.one_pass()
+            batches = ds.one_pass()
         except UserError:
-            if not (self.ds.endless and self.num_batches):
+            if not (ds.endless and self.num_batches):
                 raise
-            batches = self.ds
+            batches = ds
         if self.num_batches is not None:
             batches = batches.take(self.num_batches)
         return batches.cache() if self.cache else batches
@@ -258,7 +268,7 @@ class Evaluator(EvaluatorBase):
 
     @functools.cached_property
     def _batch_spec(self) -> Any:
-        return specs_of(without_text(self.ds.element_spec))
+        return chain_of(self.ds).spec(specs_of(without_text(untransformed(self.ds).element_spec)))
 
     def _last_batch_spec(self) -> Any:
         """The shapes of the last batch, or of the last that a short read of the data reaches."""
@@ -276,7 +286,7 @@ class Evaluator(EvaluatorBase):
             return None
         if next(self._host_batches(), None) is None:
             raise UserError(_EMPTY)
-        return specs_of(batch)
+        return chain_of(self.ds).spec(specs_of(batch))
 
     def _needs_optimizer(self, state_specs: TrainState) -> bool:
         is_plain = not self._overrides("evaluate", "step")

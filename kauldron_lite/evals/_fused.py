@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from kauldron_lite._types import Batch
-from kauldron_lite.data import batch_size_of
+from kauldron_lite.data import KeyedChain, batch_size_of
 from kauldron_lite.sharding import ShardingStrategy
 from kauldron_lite.state import AuxiliariesState, TrainState
 from kauldron_lite.step import (
@@ -42,8 +42,14 @@ class FusedSteps:
     Only batches like the first are looped over, so that odd ones compile one plain program each.
     """
 
-    def __init__(self, step: Program, sharding: ShardingStrategy, options: dict[str, Any]) -> None:
-        self._step, self._sharding = step, sharding
+    def __init__(
+        self,
+        step: Program,
+        transform: KeyedChain | None,
+        sharding: ShardingStrategy,
+        options: dict[str, Any],
+    ) -> None:
+        self._step, self._transform, self._sharding = step, transform, sharding
         self._loop = Program(functools.partial(_loop, step.plain), sharding, **options)
         self._looped: tuple[Any, int] | None = None  # A layout, and how many go in a dispatch.
 
@@ -54,11 +60,12 @@ class FusedSteps:
         for stack, start, stop in (span for group, _ in groups for span in group):
             if stack.length > 1:
                 numbers = np.array([number - start, start, stop], np.int32)
-                states = self._loop(numbers, state, stack.on_device)
-                yield _unstack(states, stack.on_device, number - start, range(start, stop))
+                group = stack.on_device.transformed(self._transform, number - start)
+                states = self._loop(numbers, state, group)
+                yield _unstack(states, group, number - start, range(start, stop))
                 number += stop - start
             elif batch_size_of(stack[0]):
-                batch = self._sharding.put_batch(stack[0])
+                batch = transformed(self._transform, number, self._sharding.put_batch(stack[0]))
                 yield alone(number, batch, self._step(np.int32(number), state, batch))
                 number += 1
 
@@ -70,10 +77,17 @@ class FusedSteps:
     def _length(self, state: TrainState, batch: Batch) -> int:
         if not (size := size_of(batch)):
             return 1
-        traced = self._step.plain.trace(np.int32(0), state, self._sharding.put_batch(batch))
-        if is_slow_in_loop(operations(traced.jaxpr), self._sharding.platform):
+        ahead = self._transform.chain.traced(batch) if self._transform else ()
+        batch = transformed(self._transform, 0, self._sharding.put_batch(batch))
+        traced = self._step.plain.trace(np.int32(0), state, batch)
+        if is_slow_in_loop(operations([ahead, traced.jaxpr]), self._sharding.platform):
             return 1
         return min(_MAX_BYTES // (size + size_of(traced.out_info)), _MAX_BATCHES)
+
+
+def transformed(transform: KeyedChain | None, number: int, batch: Batch) -> Batch:
+    """Batch `number` after a pipeline's `batch_transforms`."""
+    return transform.after(number)(batch) if transform else batch
 
 
 def alone(number: int, batch: Batch, aux: AuxiliariesState) -> list[Result]:

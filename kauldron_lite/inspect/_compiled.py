@@ -9,11 +9,11 @@ import jax
 import psutil
 
 from kauldron_lite._errors import UserError
-from kauldron_lite.data import Stream
+from kauldron_lite.data import Stream, chain_of
 from kauldron_lite.inspect._collectives import Collective, find_collectives
 from kauldron_lite.inspect._flops import Flops, count_flops
 from kauldron_lite.loop import usual_batches
-from kauldron_lite.step import Batches, ChunkProgram, equations, specs_of
+from kauldron_lite.step import Batches, ChunkProgram, equations, source_spec_of, specs_of
 from kauldron_lite.train import Trainer
 
 # With no GPU to try them on, XLA guesses the tiles of its own products, and fails for some shapes.
@@ -55,7 +55,8 @@ class CompiledStep:
 
 def compile_step(trainer: Trainer, capacity: int | None = None) -> CompiledStep:
     """Compiles for the devices of `trainer.sharding`. If they are not here, give their bytes."""
-    state, stream = trainer.state_specs, Stream(trainer.train_ds, trainer.batch_spec)
+    ds, state = trainer.train_ds, trainer.state_specs
+    stream = Stream(ds, source_spec_of(trainer.trainstep, ds))
     batches = usual_batches(stream, trainer.sharding, capacity)
     options = None
     if capacity is None:
@@ -66,9 +67,9 @@ def compile_step(trainer: Trainer, capacity: int | None = None) -> CompiledStep:
     memory = {
         "Weights": _bytes_on_a_device((state.params, state.collections)),
         "Optimizer state": _bytes_on_a_device(state.opt_state),
-        "Data": _bytes_on_a_device(batches),
+        "Data": _bytes_on_a_device((batches.stacked, batches.examples)),
     }
-    lowered = _lower(trainer, batches)
+    lowered = _lower(trainer, batches, chain_of(ds).traced(stream.batch_spec))
     flops = count_flops(trainer.trainstep.step, specs_of(state), trainer.batch_spec)
     try:
         compiled = lowered.compile(options)
@@ -85,13 +86,14 @@ def compile_step(trainer: Trainer, capacity: int | None = None) -> CompiledStep:
     return CompiledStep(memory, capacity, flops, compiled.as_text())
 
 
-def _lower(trainer: Trainer, batches: Batches) -> jax.stages.Lowered:
+def _lower(trainer: Trainer, batches: Batches, transforms: Any) -> jax.stages.Lowered:
     program = ChunkProgram.plan(
         trainer.trainstep,
         trainer.state_specs,
         trainer.batch_spec,
         errors=trainer.checkify_error_categories,
         deterministic=trainer.setup.deterministic,
+        transforms=transforms,
     )
     return program.lower(trainer.state_specs, batches)
 

@@ -21,6 +21,7 @@ class Job(RunInfo):
     """One launch of a run that has passed its checks. Most fields are the `Trainer`'s.
 
     Attributes:
+        source_spec: Like `batch_spec`, but before the `batch_transforms`.
         evaluators: Those that run inside training.
         name: Of the progress bar.
         config_json: Gives the text of `config.json`.
@@ -30,6 +31,7 @@ class Job(RunInfo):
     program: ChunkProgram
     init_state: Callable[[], TrainState]
     train_ds: Pipeline
+    source_spec: Any
     sharding: ShardingStrategy
     num_train_steps: int | None
     stop_after_steps: int | None

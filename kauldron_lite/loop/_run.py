@@ -63,7 +63,7 @@ class Run:
         self.executor = Executor(job.program, job.steps_per_dispatch, job.guard, clock)
         self.saver, self.reporter = Saver(job.checkpointer, clock), Reporter(job, clock)
         self.events = events = Events(job, self.executor, self.saver, self.reporter, clock)
-        stream = Stream(job.train_ds, job.batch_spec)
+        stream = Stream(job.train_ds, job.source_spec)
         self.source = DataSource(stream, job.sharding, events.snapshot)
         has_epochs = events.hears("on_epoch_begin", "on_epoch_end")
         self.schedule = Schedule.of(job, events.callbacks.triggers, has_epochs=has_epochs)

@@ -155,6 +155,7 @@ class DataSource:
         if isinstance(self._blocks, Prefetcher):
             self._blocks.close(timeout=None)  # Its source may be one object with one position.
         self._held, cursor = [], self.stream.skip(cursor, skip, self._get_state)
+        self._lead = cursor.batches - start  # A batch's number, less its step.
         self._draft: _Draft | None = None
         self._may_end = peek  # Then a batch is used only once it is known whether it is the last.
         if self.is_resident:
@@ -172,9 +173,7 @@ class DataSource:
             return held
         block = next(self._blocks, None)
         _require_hosts_alike(block, step)
-        if block is not None:
-            self._held.append(block)
-        return block
+        return block and self._hold(block)
 
     def is_late(self, step: int) -> bool:
         """Whether the block for `step` takes over a second to come. Several hosts cannot tell.
@@ -191,7 +190,7 @@ class DataSource:
             next(self._blocks)  # Its batches were all used while it was a draft.
         part = self._draft and self._draft.so_far(less=self._may_end)
         if part and part.start <= step < part.stop:
-            self._held.append(part)
+            self._hold(part)
         return not self._held_for(step)
 
     def release(self, step: int) -> None:
@@ -202,6 +201,16 @@ class DataSource:
         """Stops reading."""
         if isinstance(self._blocks, Prefetcher):
             self._blocks.close()
+
+    def _hold(self, block: Block) -> Block:
+        if transform := self.stream.transform:
+            segments = [
+                x._replace(batches=x.batches.transformed(transform, x.first + self._lead))
+                for x in block.segments
+            ]
+            block = dataclasses.replace(block, segments=segments)
+        self._held.append(block)
+        return block
 
     def _held_for(self, step: int) -> Block | None:
         return next((held for held in self._held if held.start <= step < held.stop), None)
@@ -278,7 +287,7 @@ def usual_batches(stream: Stream, sharding: ShardingStrategy, memory: int | None
         layout = layout.update(spec=(None, *layout.spec)) if layout.spec else layout
         return spec.update(shape=(_stack_length(size, room), *spec.shape), sharding=layout)
 
-    return Batches(jax.tree.map(stacked, batch, layouts), examples)
+    return Batches(jax.tree.map(stacked, batch, layouts), examples, stream.transform)
 
 
 def _stack_length(batch_bytes: int, room: int = _SHORT_STACK_BYTES) -> int:

@@ -28,10 +28,10 @@ from kauldron_lite.step._program import Program as Program
 from kauldron_lite.step._recompute import forward_context as forward_context
 from kauldron_lite.step._recompute import full_context as full_context
 from kauldron_lite.step._recompute import recompute_context as recompute_context
-from kauldron_lite.step._specs import batch_spec_of as batch_spec_of
 from kauldron_lite.step._specs import require_backward as require_backward
 from kauldron_lite.step._specs import require_losses as require_losses
 from kauldron_lite.step._specs import row_specs as row_specs
+from kauldron_lite.step._specs import source_spec_of as source_spec_of
 from kauldron_lite.step._specs import state_specs_of as state_specs_of
 from kauldron_lite.step._specs import trained_weights as trained_weights
 from kauldron_lite.step._specs import warn_of_lost_updates as warn_of_lost_updates

@@ -4,12 +4,13 @@ import functools
 import math
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 
 from kauldron_lite._types import Batch, PyTree
+from kauldron_lite.data import KeyedChain
 from kauldron_lite.sharding import ShardingStrategy
 from kauldron_lite.step._trees import specs_of
 
@@ -17,11 +18,12 @@ from kauldron_lite.step._trees import specs_of
 class Batches(NamedTuple):
     """Batches of one shape on the device, stacked on a leading axis.
 
-    With `examples`, `stacked` holds only indices into them.
+    With `examples`, `stacked` holds only indices into them. `transform` is keyed for position 0.
     """
 
     stacked: PyTree
     examples: Batch | None = None
+    transform: KeyedChain | None = None
 
     @property
     def layout(self) -> Hashable:
@@ -34,9 +36,13 @@ class Batches(NamedTuple):
         batch = jax.tree.map(
             lambda x: jax.lax.dynamic_index_in_dim(x, position, keepdims=False), self.stacked
         )
-        if self.examples is None:
-            return batch
-        return jax.tree.map(lambda x: x.at[batch].get(mode="promise_in_bounds"), self.examples)
+        if self.examples is not None:
+            batch = jax.tree.map(lambda x: x.at[batch].get(mode="promise_in_bounds"), self.examples)
+        return self.transform.after(position)(batch) if self.transform else batch
+
+    def transformed(self, transform: KeyedChain | None, first: int) -> Self:
+        """With a pipeline's transforms. `first` is the number of the batch at position 0."""
+        return self._replace(transform=transform and transform.after(first))
 
     def take(self, position: int) -> Batch:
         """One batch, for the host to hand on."""

@@ -95,12 +95,13 @@ class ChunkProgram:
         *,
         errors: frozenset[Any],
         deterministic: bool,
+        transforms: Any = (),
     ) -> Self:
-        """Traces the step by shape and decides how to run it.
+        """Traces the step by shape and decides how to run it, after the traced `transforms`.
 
         The two ways round differently, so the model and the platform decide, never a timing.
         """
-        traced = list(equations(step, state, batch))
+        traced = [*operations(transforms), *equations(step, state, batch)]
         largest = max(
             getattr(x.aval, "size", 0) for eqn in traced for x in (*eqn.invars, *eqn.outvars)
         )

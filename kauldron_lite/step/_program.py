@@ -16,14 +16,14 @@ _LARGEST_CONSTANT = 2**16  # Elements. A program with a larger one is not worth 
 
 
 class _Specialised(NamedTuple):
-    jitted: Any  # It returns leaves: the containers, such as a metric's state, are each run's own.
+    jitted: Any  # It knows only leaves: containers, such as a metric's state, are each run's own.
     structure: Any
 
     def __call__(self, *args: Any) -> Any:
-        return self.structure.unflatten(self.jitted(*args))
+        return self.structure.unflatten(self.jitted(*map(jax.tree.leaves, args)))
 
     def lower(self, *args: Any) -> jax.stages.Lowered:
-        return self.jitted.lower(*args)
+        return self.jitted.lower(*map(jax.tree.leaves, args))
 
 
 class Program:
@@ -55,7 +55,7 @@ class Program:
         return self._specialised[traced.jaxpr]
 
     def _share(self, traced: Any, args: tuple[Any, ...]) -> Any:
-        jaxpr = traced.jaxpr
+        jaxpr, args = traced.jaxpr, tuple(map(jax.tree.leaves, args))
 
         def run(*args: Any) -> list[Any]:
             return jaxpr_as_fun(jaxpr)(*jax.tree.leaves(args))

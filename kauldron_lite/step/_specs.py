@@ -17,6 +17,7 @@ from kauldron_lite.data import (
     Pipeline,
     drawn_spec,
     require_batch_size,
+    untransformed,
     without_text,
 )
 from kauldron_lite.external import warn_of_bare_instances
@@ -31,8 +32,9 @@ from kauldron_lite.step._trees import outputs_that_vary, specs_of, with_sharding
 _log = logging.getLogger(__name__)
 
 
-def batch_spec_of(step: TrainStep, ds: Pipeline) -> Batch:
-    """The shapes and types of what the step gets of the first batch."""
+def source_spec_of(step: TrainStep, ds: Pipeline) -> Batch:
+    """The shapes and types of the first batch, without text and before `batch_transforms`."""
+    ds = untransformed(ds)
     if not isinstance(ds, OnPolicyPipeline) or ds.element_spec is not None:
         return specs_of(without_text(ds.element_spec))
     # The weights' shapes follow from a batch, and the batch from the weights.

@@ -13,7 +13,7 @@ from kauldron_lite._tables import format_table
 from kauldron_lite._timeline import Timeline
 from kauldron_lite.callbacks import guard_of, prepare_callback
 from kauldron_lite.checkpoints import require_ranking_metric
-from kauldron_lite.data import Stream, require_a_batch
+from kauldron_lite.data import Stream, chain_of, require_a_batch
 from kauldron_lite.evals import check_evaluators, inline
 from kauldron_lite.loop import Job, Patience, last_step_of, require_enough_data
 from kauldron_lite.optim import has_eval_weights, with_eval_weights
@@ -60,7 +60,10 @@ def checked_job(trainer: Experiment, *, has_state: bool = False) -> Job:
     state, batch = trainer.state_specs, trainer.batch_spec
     with _explaining_text_fields(trainer):
         errors, deterministic = trainer.checkify_error_categories, trainer.setup.deterministic
-        program = ChunkProgram.plan(step, state, batch, errors=errors, deterministic=deterministic)
+        transforms = chain_of(trainer.train_ds).traced(trainer._source_spec)
+        program = ChunkProgram.plan(
+            step, state, batch, errors=errors, deterministic=deterministic, transforms=transforms
+        )
     require_backward(step, state, batch)
     warn_of_lost_updates(step, state)
     if has_eval_weights(state.opt_state):
@@ -82,6 +85,7 @@ def checked_job(trainer: Experiment, *, has_state: bool = False) -> Job:
         **{name: getattr(trainer, name) for name in _PASSED_ON},
         program=dataclasses.replace(program, guarded=guard.is_active),
         guard=guard,
+        source_spec=trainer._source_spec,
         metric_names=names,
         timeline=Timeline(trainer.steps_per_epoch),
         evaluators=evaluators,

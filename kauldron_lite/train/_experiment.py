@@ -15,7 +15,7 @@ from kauldron_lite._paths import as_path
 from kauldron_lite._types import Batch
 from kauldron_lite.callbacks import Callback, Profiler, overrides
 from kauldron_lite.checkpoints import BaseCheckpointer, Checkpointer, NoopCheckpointer
-from kauldron_lite.data import Pipeline
+from kauldron_lite.data import Pipeline, chain_of
 from kauldron_lite.evals import EvaluatorBase, as_evaluator
 from kauldron_lite.external import as_module
 from kauldron_lite.losses import Loss
@@ -32,8 +32,8 @@ from kauldron_lite.step import (
     Precision,
     TokenCount,
     TrainStep,
-    batch_spec_of,
     full_context,
+    source_spec_of,
     state_specs_of,
 )
 from kauldron_lite.train import _fields
@@ -187,7 +187,11 @@ class Experiment:
     def batch_spec(self) -> Batch:
         """The shapes and types of the first batch as the step gets it, which is without text."""
         with located("train_ds"):
-            return batch_spec_of(self.trainstep, self.train_ds)
+            return chain_of(self.train_ds).spec(self._source_spec)
+
+    @functools.cached_property
+    def _source_spec(self) -> Batch:
+        return source_spec_of(self.trainstep, self.train_ds)
 
     @property
     def _all_callbacks(self) -> dict[str, Callback]:

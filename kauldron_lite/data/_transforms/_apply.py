@@ -14,6 +14,9 @@ from kauldron_lite.data._arrays import as_arrays, is_ragged, stack
 
 def kind_of(transform: Any) -> str:
     """The name of the method that applies a transform. Grain's transforms have the same ones."""
+    if is_augmentation(transform):
+        name = type(transform).__name__
+        raise UserError(f"kd.data.augment.{name} belongs in `batch_transforms`, not `transforms`.")
     for method in ("random_map", "filter", "map", "__call__"):
         if hasattr(transform, method) and not isinstance(transform, type):
             return method
@@ -21,6 +24,11 @@ def kind_of(transform: Any) -> str:
         f"{transform!r} is not a transform. Give a function, or an instance of a class with a "
         "`map`, `random_map` or `filter` method."
     )
+
+
+def is_augmentation(transform: Any) -> bool:
+    """Whether it is one of `kd.data.augment`, and no user's subclass."""
+    return type(transform).__module__.startswith("kauldron_lite.data.augment.")
 
 
 def as_list(transforms: Any) -> list[Any]:

@@ -36,6 +36,8 @@ class Mix(PyGrainPipeline):
             for name in ("batch_size", "num_epochs"):
                 if getattr(ds, name) not in (None, getattr(self, name)):
                     raise UserError(f"Set {name} on the Mix, not on its datasets[{number}].")
+            if ds.batch_transforms:
+                raise UserError(f"Set batch_transforms on the Mix, not on its datasets[{number}].")
 
     def iter_from(self, step: int, state: Any = None) -> Iterator[Any]:
         if self.num_epochs == 1 and _has_weights(self):  # Not earlier: an evaluation ignores both.

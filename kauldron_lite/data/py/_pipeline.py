@@ -13,7 +13,7 @@ from kauldron_lite._errors import UserError, require_optional_counts, suggest
 from kauldron_lite.data._arrays import as_batch, stack, with_rows
 from kauldron_lite.data._cursor import Epochs
 from kauldron_lite.data._dataset import Derived, IterableDataset
-from kauldron_lite.data._pipeline import EpochPipeline
+from kauldron_lite.data._pipeline import EpochPipeline, untransformed
 from kauldron_lite.data._position import Positioned
 from kauldron_lite.data._skipping import after_skipping
 from kauldron_lite.data.py._graph import ORDER, Seeds, has_gaps, import_grain, transformed
@@ -81,6 +81,8 @@ class PyGrainPipeline(EpochPipeline):
 
     @functools.cached_property
     def element_spec(self) -> Any:
+        if self.batch_transforms:
+            return self._chain.spec(untransformed(self).element_spec)
         reader, share = dataclasses.replace(self._reader, num_workers=0), self._size // self._hosts
         most = len(reader.ds) * jax.process_count() // self._hosts
         for _, batch in self._batches(reader, range(len(reader.ds)), lambda rows: rows[:share]):
@@ -202,7 +204,7 @@ class PyGrainPipeline(EpochPipeline):
 
     @functools.cached_property
     def _reader(self) -> Reader:
-        return self._make_reader(once=False)
+        return self._bare_copy._reader if self.batch_transforms else self._make_reader(once=False)
 
     @functools.cached_property
     def _pass_reader(self) -> Reader:

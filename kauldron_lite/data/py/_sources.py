@@ -11,6 +11,7 @@ from typing import Any
 from kauldron_lite._errors import UserError, import_extra, located
 from kauldron_lite._paths import as_readable
 from kauldron_lite.data._classes import Classes, classes_of
+from kauldron_lite.data._pipeline import untransformed
 from kauldron_lite.data.loaders._files import PathLike
 from kauldron_lite.data.loaders._json import json_values
 from kauldron_lite.data.py import _published
@@ -48,7 +49,7 @@ class _WithClasses(DataSourceBase):
 
     def classes_by_field(self) -> Classes:
         """The names of the source's `ClassLabel`s, as Hugging Face and TFDS have them."""
-        source = self.data_source  # type: ignore[attr-defined]
+        source = untransformed(self).data_source  # type: ignore[attr-defined]
         features: Any = getattr(getattr(source, "dataset_info", source), "features", None)
         return classes_of(source) or {
             field: list(feature.names)
