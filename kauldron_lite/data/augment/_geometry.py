@@ -131,7 +131,7 @@ class RandomResizedCrop(Geometric):
     ) -> tuple[Sequence[int], jax.Array, jax.Array]:
         size = sides if self.size is None else as_size(self, self.size)
         start, box = _draw_box(key, sides, self.scale, self.ratio)
-        return size, start, np.array(size, np.float32) / box
+        return size, start, jnp.array(size) / box
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
