@@ -25,6 +25,7 @@ SPEED_TARGETS = {
     "tiny_styles": {"nnx.jit": (3, None), "eqx.filter_jit": (3, None)},
     "styles": {"nnx.jit": (None, None), "eqx.filter_jit": (None, None)},
     "watched": {},
+    "guarded": {},
     "streamed": {"hand-written": (None, 4)},
     "cnn": {"hand-written": (0.97, 1.7)},
     "gpt": {"hand-written": (0.97, None)},
@@ -33,7 +34,8 @@ SPEED_TARGETS = {
 # Our other arms of a workload, and the share of the plain one's speed that each must keep.
 STYLES = {"ours, NNX": 0.9, "ours, Equinox": 0.9}
 VARIANTS = {
-    "watched": {"ours + callback": 0.95, "ours + armed hook": 0.95, "ours + armed guard": 0.95},
+    "watched": {"ours + callback": 0.95, "ours + armed hook": 0.95},
+    "guarded": {"ours + armed guard": 0.95},
     "tiny_styles": STYLES,
     "styles": STYLES,
 }

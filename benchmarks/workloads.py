@@ -51,6 +51,7 @@ WORKLOADS = {
     "tiny_styles": Workload("Tiny MLP, by style", 32, (4000, 4000), widths=(32,), rounds=9),
     "styles": Workload("MLP, by style", 256, (300, 15_000), widths=(256, 256)),
     "watched": Workload("MLP, watched", 256, (300, 15_000), widths=(256, 256), rounds=60),
+    "guarded": Workload("MLP, guarded", 256, (1000, 15_000), widths=(256, 256), rounds=15),
     "streamed": Workload("MLP, streamed", 256, (700, 15_000), widths=(256, 256), is_streamed=True),
     "cnn": Workload("CNN", 256, (16, 3000), widths=(256,), filters=(32, 64), rounds=25),
     "gpt": Workload("Small GPT", 8, (40, None), gpt=_gpt(512, 64, 128, 2, 4), rounds=45),

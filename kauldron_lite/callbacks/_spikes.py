@@ -31,6 +31,7 @@ _MILD = 10  # A spike below so many times its limit may be a kind of data.
 _MARKS = 4
 _MOST_WARNINGS = 3
 _PROBES = 9
+_OPENING_STEPS, _OPENINGS = 25, 12
 _SAME_TROUBLE_STEPS = 1000
 _FORGETTING = 0.05  # How far the best level moves towards a higher one at each review.
 
@@ -100,6 +101,8 @@ class _Memory:
         best: The lowest median loss of late.
         high_since: The review since which the median loss has been too far above that.
         review: The last review. `marks` are those of the latest calm periods.
+        opening: The first pairs since the last review, refused ones too.
+        openings: For each of the latest reviews, its step and the medians of those.
     """
 
     step: int = 0
@@ -115,6 +118,14 @@ class _Memory:
     review: _Mark | None = None
     marks: list[_Mark] = dataclasses.field(default_factory=list)
     spikes: list[_Spike] = dataclasses.field(default_factory=list)
+    opening: list[list[float]] = dataclasses.field(default_factory=list)
+    openings: list[list[float]] = dataclasses.field(default_factory=list)
+
+    def all_openings(self) -> list[list[float]]:
+        """`openings`, and that of the last review so far."""
+        if not (self.review and self.opening):
+            return self.openings
+        return [*self.openings, [self.review.step, *map(median, np.transpose(self.opening))]]
 
     def to_dict(self) -> dict[str, Any]:
         def plain(mark: _Mark) -> list[Any]:
@@ -171,6 +182,7 @@ class _Policy(Guard):
     def observe(self, values: np.ndarray, cursor: Cursor) -> None:
         memory = self.memory
         review, memory.step = self.next_review(memory.step), memory.step + len(values)
+        memory.opening = memory.opening + values[: _OPENING_STEPS - len(memory.opening)].tolist()
         if not (memory.spikes and memory.spikes[-1].step == memory.step):  # It came alone.
             memory.window = np.concatenate([memory.window, values])[-_WINDOW:]
             memory.fresh += len(values)
@@ -223,7 +235,8 @@ class _Policy(Guard):
             )
             self._follow_drift(levels, len(period))
         memory.limits, memory.next_limits = memory.next_limits, self._limits()
-        memory.review, memory.fresh = _Mark(memory.step, cursor), 0
+        memory.openings = memory.all_openings()[-_OPENINGS:]
+        memory.review, memory.fresh, memory.opening = _Mark(memory.step, cursor), 0, []
 
     def _follow_drift(self, levels: tuple[float, ...], count: int) -> None:
         memory, loss = self.memory, levels[0]
@@ -267,18 +280,16 @@ class _Policy(Guard):
     ) -> Rewind | None:
         """Rewinds if the weights have become worse at batches that they were good at."""
         has_tried = past.rewinds and past.rewinds[-1].by_guard and past.earliest_step() is not None
-        if marks := self._reachable(past) or (self.memory.marks if has_tried else []):
-            mark = marks[-1]
+        if not (marks := self._reachable(past) or (self.memory.marks if has_tried else [])):
+            why = "There is no checkpoint to go back to"
+        elif has_tried and self._began_high(past.rewinds[-1].step, marks[-1], column, level):
+            why = "The weights that it went back to did no better on these batches"
+        else:
+            mark, why = marks[-1], "The weights do as well as before on earlier batches"
             again = past.measure(mark.step, mark.cursor, _PROBES)[:, column]
             if not is_nearer(median(again), mark.levels[column], level):
                 return self._rewind(step, trouble, past, UserError)
-        _log.warning(
-            "%s. %s, so SpikeGuard takes this for the new level.",
-            trouble,
-            "The weights do as well as before on earlier batches"
-            if marks
-            else "There is no checkpoint to go back to",
-        )
+        _log.warning("%s. %s, so SpikeGuard takes this for the new level.", trouble, why)
         memory = self.memory
         if refused is not None:
             memory.window = np.concatenate([memory.window, refused[-_WINDOW // 2 :]])[-_WINDOW:]
@@ -286,6 +297,11 @@ class _Policy(Guard):
         memory.best, memory.high_since, memory.fresh = math.inf, None, 0
         memory.marks, memory.spikes, memory.review = [], [], None
         return None
+
+    def _began_high(self, step: int, calm: _Mark, column: int, level: float) -> bool:
+        """Whether the first values after the review at `step` were nearer `level` than `calm`."""
+        medians = (x[1 + column] for x in self.memory.all_openings() if x[0] == step)
+        return any(not (math.isnan(x) or is_nearer(x, calm.levels[column], level)) for x in medians)
 
     def _rewind(self, step: int, trouble: str, past: Past, error: type[UserError]) -> Rewind:
         """Each try goes back further. It raises when they are used up."""

@@ -18,8 +18,10 @@ from kauldron_lite.checkpoints._fork import Fork
 from kauldron_lite.checkpoints._fork import Forked as Forked
 from kauldron_lite.checkpoints._loaders import MultiTransform, PartialKauldronLoader
 from kauldron_lite.checkpoints._loaders import saved_names as saved_names
-from kauldron_lite.checkpoints._rewinding import abandoned_folder as abandoned_folder
 from kauldron_lite.checkpoints._rewinding import discard_after as discard_after
+from kauldron_lite.checkpoints._rewinding import (
+    prepare_abandoned_folder as prepare_abandoned_folder,
+)
 from kauldron_lite.checkpoints._rewinding import usable_step as usable_step
 from kauldron_lite.checkpoints._safetensors import SafetensorsLoader
 from kauldron_lite.state import InitTransform, NoopTransform

@@ -12,6 +12,7 @@ from kauldron_lite._triggers import AnyOf, Trigger
 from kauldron_lite.checkpoints._errors import FrozenWeightsError, MissingCheckpointError
 
 _State = TypeVar("_State")
+_Result = TypeVar("_Result")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -159,17 +160,24 @@ def resume(
     checkpointer: BaseCheckpointer, state_spec: _State, init_state: Callable[[], _State]
 ) -> tuple[_State, Any] | None:
     """`checkpointer.resume`, with lost frozen weights taken from a new run's state."""
+    return with_frozen_weights(lambda: checkpointer.resume(state_spec), checkpointer, init_state)
+
+
+def with_frozen_weights(
+    read: Callable[[], _Result], checkpointer: BaseCheckpointer, get_state: Callable[[], Any]
+) -> _Result:
+    """Calls `read`. If frozen weights are lost, it takes them from a state and calls it again."""
     try:
-        return checkpointer.resume(state_spec)
+        return read()
     except FrozenWeightsError as loss:
         try:
-            checkpointer._rebuild_frozen(init_state())
+            checkpointer._rebuild_frozen(get_state())
         except UserError as error:
             raise FrozenWeightsError(
                 f"{loss}\nRebuilding it has failed, and no checkpoint was changed. It takes the "
                 f"seed, weights and precision that the run began with. {error}"
             ) from error
-    return checkpointer.resume(state_spec)
+    return read()
 
 
 def require_ranking_metric(checkpointer: BaseCheckpointer, names: Iterable[str]) -> None:

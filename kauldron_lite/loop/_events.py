@@ -27,7 +27,7 @@ class Events:
         requests: What all processes have agreed on, and the loop has not yet served.
         is_interrupted: Whether they have agreed that a signal has come.
         progress: The run's, which contexts report.
-        wish: The rewind that this process has asked for.
+        wish: The rewind that this process has asked for. Until it is met, no checkpoint is deleted.
         is_over: Whether it is too late for one.
     """
 

@@ -103,6 +103,8 @@ class _Launch:
             snapshot.is_new or not workdir.announce_changes(run.job.config_json())
         ):
             self._record_config()
+        if snapshot.is_fork:  # Before its first checkpoint, which may come with nothing to train.
+            run.progress.record.write(workdir)
 
     def train(self) -> None:
         """However training ends, the last save lands and callbacks are told."""

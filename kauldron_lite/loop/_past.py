@@ -37,9 +37,6 @@ class RunsPast:
         return max(first, self._record.earliest_step)
 
     def measure(self, step: int, cursor: Cursor, count: int) -> np.ndarray:
-        source, values, self.has_moved_data = self._source, [], True
-        source.seek(cursor, step, step + count, skip=self._record.skips.get(step, 0), peek=False)
-        for start in range(step, step + count):
-            if block := source.block_from(start):
-                values.append(self._executor.try_out(block, start))
-        return np.reshape(values, (-1, 2))
+        self.has_moved_data, skip = True, self._record.skips.get(step, 0)
+        visits = self._source.revisit(cursor, step, step + count, skip=skip)
+        return np.reshape([self._executor.try_out(*visit) for visit in visits], (-1, 2))

@@ -42,6 +42,17 @@ class Record:
         kept = (x for x in self.refusals if x.step <= step or x.is_abandoned)
         return dataclasses.replace(self, refusals=tuple(kept))
 
+    def forked_at(self, step: int) -> Self:
+        """For a fork, which keeps the later skips. Its guard has used up no try on those."""
+        refusals = (x for x in self.refusals if x.step <= step)
+        rewinds = (
+            x._replace(by_guard=False, earliest_step=0, reason=f"In the forked run: {x.reason}")
+            if x.step >= step
+            else x
+            for x in self.rewinds
+        )
+        return type(self)(tuple(refusals), tuple(rewinds))
+
     def with_refusal(self, refusal: Refusal) -> Self:
         """With one more."""
         return dataclasses.replace(self, refusals=(*self.refusals, refusal))

@@ -41,10 +41,10 @@ class Replay(NamedTuple):
 
 
 def replay(job: Job, record: Record, step: int, logged: Mapping[int, float]) -> Replay:
-    """The update that made `step`. If no step on the way is `logged`, it goes on to the next."""
+    """The update that made `step`. It goes on to the next step that is `logged`, if any is."""
     snapshot = snapshot_before(job, step, record)
     start, catcher, writer = snapshot.progress.step, _Catcher(step), _Losses(workdir=None)
-    stop = max(step, min((x for x in logged if x > start), default=step))
+    stop = min((x for x in logged if x >= step), default=step)
     refusals = [x for x in record.refusals if not x.is_abandoned and x.step > start]
     quiet = dataclasses.replace(
         job,
@@ -60,7 +60,8 @@ def replay(job: Job, record: Record, step: int, logged: Mapping[int, float]) -> 
         writer=writer,
     )
     run = Run(quiet, Workdir(None), Clock())
-    run.restore(snapshot._replace(progress=dataclasses.replace(snapshot.progress, callbacks={})))
+    progress = dataclasses.replace(snapshot.progress, callbacks={})
+    run.restore(snapshot._replace(progress=progress, is_fork=False))
     with (
         contextlib.closing(run.source),
         contextlib.closing(run.reporter),

@@ -8,17 +8,19 @@ import contextlib
 import dataclasses
 import json
 import logging
+from collections.abc import Callable
 
 from kauldron_lite._errors import UserError, require_count
 from kauldron_lite._paths import as_path
 from kauldron_lite.callbacks import Rewind
-from kauldron_lite.checkpoints import abandoned_folder, discard_after, usable_step
+from kauldron_lite.checkpoints import discard_after, prepare_abandoned_folder, usable_step
 from kauldron_lite.data import Stream
 from kauldron_lite.loop._job import Job, require_enough_data
 from kauldron_lite.loop._record import Record, describe_rewind
 from kauldron_lite.loop._start import saved_progress
 from kauldron_lite.loop._workdir import Workdir
 from kauldron_lite.sharding import barrier, exchange_bytes, is_primary
+from kauldron_lite.state import TrainState
 from kauldron_lite.writers import copy_logs
 
 _log = logging.getLogger(__name__)
@@ -39,12 +41,11 @@ def agreed_wish(wish: Rewind | None) -> Rewind:
     return Rewind(*next(filter(None, wishes)))
 
 
-def rewind_workdir(job: Job, workdir: Workdir, record: Record, wish: Rewind) -> Record:
-    """Makes the checkpoint for `wish` the latest, and returns the new record."""
-    rewind = _resolve(job, record, wish)
+def rewind_workdir(job: Job, workdir: Workdir, record: Record, rewind: Rewind) -> Record:
+    """Makes the checkpoint of a resolved rewind the latest, and returns the new record."""
     workdir.remove("train_complete.txt")
     if is_primary():
-        folder = abandoned_folder(job.checkpointer, len(record.rewinds) + 1)
+        folder = prepare_abandoned_folder(job.checkpointer, len(record.rewinds) + 1)
         copy_logs(as_path(workdir.path), folder, sorted({x.collection for x in job.writers}))
     record = record.with_rewind(rewind)
     record.write(workdir)
@@ -65,19 +66,22 @@ def rewind_by_hand(job: Job, step: int | None, skip_batches: int) -> None:
         record, status = settled_record(job, workdir), workdir.status() or {}
         ends = [status.get("step"), job.checkpointer.latest_step, job.writer.last_step()]
         reached = max(step or 0 for step in ends)
-        record = rewind_workdir(job, workdir, record, wish._replace(from_step=reached))
+        rewind = resolve_wish(job, record, wish._replace(from_step=reached), job.init_state)
+        record = rewind_workdir(job, workdir, record, rewind)
         for writer in job.writers:
             stack.callback(writer.close)
-            writer.rewind(record.rewinds[-1].step)
+            writer.rewind(rewind.step)
         facts = {"num_train_steps": job.num_train_steps, "tags": list(job.tags)}
-        workdir.write_status("interrupted", step=record.rewinds[-1].step, **facts)
+        workdir.write_status("interrupted", step=rewind.step, **facts)
 
 
-def _resolve(job: Job, record: Record, wish: Rewind) -> Rewind:
-    """Finds the checkpoint, and refuses a wish that cannot be met."""
+def resolve_wish(
+    job: Job, record: Record, wish: Rewind, get_state: Callable[[], TrainState]
+) -> Rewind:
+    """Finds the checkpoint, or refuses the wish. `get_state` has any frozen weights it has lost."""
     if not job.can_rewind:
         raise UserError("A rewind needs a workdir and a kd.ckpts.Checkpointer.")
-    checkpoint = usable_step(job.checkpointer, wish.step, or_earlier=wish.by_guard)
+    checkpoint = usable_step(job.checkpointer, wish.step, get_state, or_earlier=wish.by_guard)
     if wish.by_guard:
         return wish._replace(checkpoint=checkpoint)
     saved = job.checkpointer.read_progress(checkpoint)

@@ -28,7 +28,7 @@ from kauldron_lite.loop._executor import Chunk, Executor
 from kauldron_lite.loop._job import Job, last_step_of, require_enough_data
 from kauldron_lite.loop._past import RunsPast
 from kauldron_lite.loop._report import Reporter, named
-from kauldron_lite.loop._rewind import agreed_wish, rewind_workdir
+from kauldron_lite.loop._rewind import agreed_wish, resolve_wish, rewind_workdir
 from kauldron_lite.loop._saver import Saver
 from kauldron_lite.loop._schedule import Attempt, Plan, Schedule
 from kauldron_lite.loop._signals import WaitAbandoned
@@ -55,7 +55,7 @@ class Run:
     """The parts of one launch. `restore` puts them at a step, and `train` goes on from there.
 
     Attributes:
-        failure: What the data raised. The run still saves what it has reached.
+        failure: What the data raised, or why a rewind is not possible. The run still saves.
     """
 
     def __init__(self, job: Job, workdir: Workdir, clock: Clock) -> None:
@@ -89,7 +89,11 @@ class Run:
         self._feed()
         self.events.callbacks.load_state_dicts(old.callbacks, is_rewind=self.has_rewound)
         job.guard.start(old.step)
-        if job.can_rewind and not snapshot.is_saved and (review := job.guard.next_review(old.step)):
+        if snapshot.is_fork and not snapshot.is_saved:
+            self.events.request(Request.SAVE)  # The other run may move on, or delete that step.
+        elif (
+            job.can_rewind and not snapshot.is_saved and (review := job.guard.next_review(old.step))
+        ):
             saves = AnyOf([job.checkpointer.when, Once(review)])  # So that it has a way back.
             self.schedule = dataclasses.replace(self.schedule, saves=saves)
         for timer in job.timeline.timers:
@@ -182,11 +186,20 @@ class Run:
         wish = agreed_wish(events.wish)
         events.finish_saving()
         events.vote()
-        events.take(Request.REWIND | Request.SAVE | Request.EVALUATE)
+        events.take(Request.REWIND)
+        try:
+            with self.clock.on("rewinding"):
+                rewind = resolve_wish(job, self.progress.record, wish, events.peek_state)
+        except UserError as error:
+            if wish.by_guard:
+                raise
+            events.wish, self.failure = wish, error
+            return False
+        events.take(Request.SAVE | Request.EVALUATE)
         events.wish, self.failure, self.has_rewound = None, None, True
         with self.clock.on("rewinding"):
             self.reporter.flush(self.progress.step)
-            record = rewind_workdir(job, self.workdir, self.progress.record, wish)
+            record = rewind_workdir(job, self.workdir, self.progress.record, rewind)
             self.executor.free()
             self.restore(find_snapshot(job, None, record))
         self.reporter.show_again(self.progress.step, self.schedule.stop)
@@ -202,17 +215,17 @@ class Run:
             _log.warning("With the skipped batches gone, train_ds ends at step %d.", last := end)
         self._end_at(last)
         require_enough_data(ds, stop := self.schedule.stop, lead=lead)
-        self._next_skip = min((x for x in skips if x > step), default=None)
+        self._next_feed = min((x for x in skips if x > step), default=None)
         peek = last is None
-        if self._next_skip is not None and (stop is None or self._next_skip < stop):
-            stop, peek = self._next_skip, False
+        if self._next_feed is not None and (stop is None or self._next_feed < stop):
+            stop, peek = self._next_feed, False
         self.source.seek(progress.cursor, step, stop, skip=skips.get(step, 0), peek=peek)
         progress.epoch_loss = EpochLoss() if step in skips else progress.epoch_loss
 
     def _goes_on(self, *, look_ahead: bool = True) -> bool:
         """Whether an update is to follow, as far as that can be told without drawing too early."""
         step, events = self.executor.step, self.events
-        if step == self._next_skip:
+        if step == self._next_feed:
             self._feed()
         if self.failure or events.is_stopping or self.schedule.is_over(step):
             return False
@@ -224,7 +237,7 @@ class Run:
             self.events.announce_save(wait=True)
         if (block := self._block_from(step)) is None:
             return None
-        limits = (self._next_skip, None if self.source.reads_ahead else block.stop)
+        limits = (self._next_feed, None if self.source.reads_ahead else block.stop)
         return self.schedule.next(step, limit=min(filter(None, limits), default=None))
 
     def _retry(self, plan: Plan, chunk: Chunk) -> Plan | None:
@@ -244,15 +257,16 @@ class Run:
             verdict = self.job.guard.judge(step, values, problem, past)
             if problem and not isinstance(verdict, Rewind):
                 self.events.callbacks.on_non_finite(step, problem, is_refused=bool(verdict))
-        except NonFiniteError:
-            self._save_finite_work()
+        except Exception as error:
+            if isinstance(error, NonFiniteError) or jax.process_count() == 1:
+                self._save_finite_work()
             raise
         if isinstance(verdict, Rewind):
             self.events.wish = verdict._replace(from_step=chunk.stop)
             self.events.requests |= Request.REWIND  # Every process has come to the same verdict.
             return None
         if past.has_moved_data:
-            self._feed()
+            self._next_feed = step
         if reason := verdict or problem:
             refusal = Refusal(step, past.next_batch, reason)
             self.progress.record = self.progress.record.with_refusal(refusal)
@@ -464,5 +478,5 @@ class Run:
             progress,
             self.reporter.metrics,
             way_back_to=back and max(back, progress.record.earliest_step),
-            rotates=not is_before_error,
+            rotates=not (is_before_error or self.events.wish),
         )

@@ -35,7 +35,7 @@ class Saver:
         """Goes on from `snapshot`."""
         self.step = snapshot.progress.step if snapshot.is_saved else None
         self._saved_at, self._in_flight = self._clock.elapsed, None
-        note_start(self._checkpointer, snapshot.state, is_new=self.step in (None, 0))
+        note_start(self._checkpointer, snapshot.state, is_new=snapshot.is_initial or self.step == 0)
         # Some states start with an infinity on purpose, such as the best loss so far.
         self._never_finite = set(non_finite_keys(snapshot.state))
 

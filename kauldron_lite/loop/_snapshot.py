@@ -51,7 +51,7 @@ class Progress:
         saved_steps: Every step that was saved, so that a watching job can name what it missed.
         callbacks: Each callback's encoded `state_dict`, by name, as of the last save.
         hyperparams: The optimizer's injected settings as the config gave them, by path.
-        data_kind: The `Stream.kind` that `cursor` belongs to. It is not saved.
+        data_kind: The `Stream.kind` that `cursor` belongs to.
         record: The refusals and rewinds. They have a file of their own.
     """
 
@@ -96,6 +96,7 @@ class Progress:
                 "data_sizes_vary": cursor.sizes_vary,
                 "data_examples": cursor.examples,
                 "data_position": cursor.state,
+                "data_kind": self.data_kind,
                 "num_examples": self.num_examples,
                 "tokens_seen": self.tokens_seen,
                 "evaluated": list(self.evaluated),
@@ -134,6 +135,7 @@ class Progress:
             saved_steps=tuple(x["saved_steps"]),
             callbacks=x["callbacks"],
             hyperparams=x.get("hyperparams", {}),
+            data_kind=x.get("data_kind"),
         )
 
 
@@ -149,12 +151,16 @@ class Snapshot(NamedTuple):
         state: It will be donated.
         is_saved: Whether a checkpoint holds this step.
         is_format_1: Whether that checkpoint relies on `element_spec.json` for its batch size.
+        is_initial: Whether `state` is what `init_state` gives, so that it can be made again.
+        is_fork: Whether it is another run's.
     """
 
     state: TrainState
     progress: Progress
     is_saved: bool = False
     is_format_1: bool = False
+    is_initial: bool = False
+    is_fork: bool = False
 
     @property
     def is_new(self) -> bool:

@@ -165,6 +165,15 @@ class DataSource:
         else:
             self._blocks = self._on_demand(cursor, start)
 
+    def revisit(
+        self, cursor: Cursor, start: int, stop: int, *, skip: int
+    ) -> Iterator[tuple[Block, int]]:
+        """Each of those steps with its block. Then it has only what it held, until a `seek`."""
+        held = self._held
+        self.seek(cursor, start, stop, skip=skip, peek=False)
+        yield from ((block, x) for x in range(start, stop) if (block := self.block_from(x)))
+        self._held = held
+
     def block_from(self, step: int) -> Block | None:
         """The block for the update that starts from `step`, or None if the data has ended."""
         while self.is_late(step):

@@ -64,18 +64,22 @@ def _first(job: Job) -> Snapshot:
         require_same_specs(job.state_specs, specs_of(state), culprit="init_transform")
         state = copy_of(placed_like(job.state_specs, state))  # It may share a user's arrays.
     if isinstance(origin, Forked):
-        return Snapshot(state, _forked(job, int(state.step), origin))
-    return Snapshot(state, Progress.at(int(state.step)))
+        return Snapshot(state, _forked(job, int(state.step), origin), is_initial=True, is_fork=True)
+    return Snapshot(state, Progress.at(int(state.step)), is_initial=True)
 
 
 def _forked(job: Job, step: int, origin: Forked) -> Progress:
     """On the same data, it also passes over the batches that the other run will pass over."""
     other = Workdir(origin.workdir)
     progress = saved_progress(other, step, origin.progress)
-    if progress.num_examples == job.train_ds.num_examples:
-        progress.record = dataclasses.replace(Record.read(other), is_rewinding=False)
-    else:
+    if not _is_same_data(job, progress):
         _log.warning("train_ds is not the forked run's, so it starts at its batch %d.", step)
+    else:
+        progress.record = Record.read(other).forked_at(step)
+        if progress.num_examples is None:
+            _log.info(
+                "train_ds has no length. It is taken to be the forked run's, at its position."
+            )
     progress.cursor, progress.saved_steps = _cursor_in_hand(job, progress), ()
     return progress
 
@@ -121,7 +125,7 @@ def _in_hand(job: Job, given: TrainState) -> Snapshot:
             "To branch off, use trainer.replace(workdir=...)."
         )
     if isinstance(carried := progress_of(given), Forked):
-        return Snapshot(state, _forked(job, step, carried), is_saved=latest == step)
+        return Snapshot(state, _forked(job, step, carried), is_saved=latest == step, is_fork=True)
     if carried and carried.step == step:
         progress = dataclasses.replace(carried, callbacks={})  # They know their own.
         snapshot = Snapshot(state, progress, is_saved=latest == step)
@@ -133,11 +137,16 @@ def _in_hand(job: Job, given: TrainState) -> Snapshot:
     return snapshot
 
 
+def _is_same_data(job: Job, progress: Progress) -> bool:
+    """As far as its kind and its length tell."""
+    is_same_kind = progress.data_kind in (None, Stream(job.train_ds, job.batch_spec).kind)
+    return is_same_kind and progress.num_examples == job.train_ds.num_examples
+
+
 def _cursor_in_hand(job: Job, progress: Progress) -> Cursor:
     """A state may move on to other data, which then starts at the batch that its step numbers."""
     stream, by_step = Stream(job.train_ds, job.batch_spec), Cursor(batches=progress.step)
-    is_same_kind = progress.data_kind in (None, stream.kind)
-    if not is_same_kind or progress.num_examples != job.train_ds.num_examples:
+    if not _is_same_data(job, progress):
         return by_step
     try:
         return stream.seek(progress.cursor)

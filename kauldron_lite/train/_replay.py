@@ -100,6 +100,7 @@ def _compare(step: int, ours: Mapping[int, float], logged: Mapping[int, float]) 
             "devices or an earlier launch's config may differ, or a callback may have changed "
             "the run."
         ), True
-    nearest = min(shared, key=lambda x: abs(x - step))
-    where = "" if nearest == step else f" at step {nearest}, the nearest with a row"
-    return f"The loss matches the logged one{' within rounding' * bool(unequal)}{where}.", False
+    words = f"The loss matches the logged one{' within rounding' * bool(unequal)}"
+    if (last := shared[-1]) < step:
+        return f"{words} at step {last}. No later row checks the updates after that.", False
+    return f"{words}{f' at step {last}, the next with a row' * (last > step)}.", False

@@ -159,3 +159,57 @@ def test_frozen_weights_follow_rewinds_and_forks(tmp_path):
     shutil.rmtree(tmp_path / "a")
     assert (tmp_path / "b/checkpoints/frozen").is_dir()
     toys.assert_same_bits(child.checkpointer.restore(child.state_specs), final)
+
+
+def test_a_rewind_has_its_frozen_weights_before_it_changes_anything(tmp_path):
+    optimizer = kd.optim.partial_updates(optax.sgd(1.0, momentum=0.0), kd.optim.select("w"))
+    trainer = counting(tmp_path / "a", model=Adapted(), optimizer=optimizer)
+
+    def lose_and_rewind(ctx):
+        if not ctx.rewinds:
+            ctx.config.checkpointer.wait_until_finished()
+            shutil.rmtree(tmp_path / "a/checkpoints/frozen")
+            ctx.request_rewind(2)
+
+    state = trainer.replace(callbacks={"a": runs.once_at(5, lose_and_rewind)}).train()[0]
+    assert state.params["w"] == weight_after(range(10))
+    trainer.replace(workdir=tmp_path / "b", num_train_steps=12).train(state=state)
+    assert not (tmp_path / "b/checkpoints/frozen").exists()  # Nothing could rebuild it.
+
+
+def test_a_fork_needs_the_other_run_only_to_start(rewound, tmp_path):
+    parent = shutil.copytree(rewound, tmp_path / "parent")
+    fields = {
+        "init_transform": kd.ckpts.Fork(workdir=parent, step=2),
+        "checkpointer": kd.ckpts.Checkpointer(),
+    }
+    dies = {"dies": runs.once_at(3, runs.raising(OSError))}
+    with pytest.raises(OSError):
+        counting(tmp_path / "child", callbacks=dies, **fields).train()
+    shutil.rmtree(parent)
+    state = counting(tmp_path / "child", **fields).train()[0]
+    assert state.params["w"] == weight_after(range(4), range(9, 15))
+
+
+def test_a_fork_onto_another_source_takes_no_position_and_no_skip(tmp_path, capsys):
+    counting(tmp_path, "stateful", callbacks=back_from(7, 4, 5)).train()
+    fork = kd.ckpts.Fork(workdir=tmp_path, step=2)
+    state = counting(None, "function", init_transform=fork).train()[0]
+    assert state.params["w"] == weight_after(range(10))
+    assert "not the forked run's" in capsys.readouterr().out
+
+
+def test_a_replay_claims_no_match_for_steps_that_no_row_checks(tmp_path, capsys):
+    def halve(ctx):
+        ctx.replace_state(ctx.state.replace(params={"w": ctx.state.params["w"] / 2}))
+
+    fields = {"checkpointer": None, "log_metrics_every": 8}
+    counting(tmp_path, callbacks={"a": runs.once_at(3, halve)}, **fields).train()
+    counting(tmp_path, **fields).replay(5)
+    assert "The replay differs from the run: at step 8" in capsys.readouterr().out
+    with pytest.raises(OSError):
+        counting(
+            tmp_path, callbacks={"a": runs.once_at(10, runs.raising(OSError))}, **fields
+        ).train()
+    counting(tmp_path, **fields).replay(9)
+    assert "at step 8. No later row checks" in " ".join(capsys.readouterr().out.split())

@@ -230,3 +230,20 @@ def test_an_iterator_cannot_go_back(tmp_path):
         counting(tmp_path, train_ds=once, callbacks={"guard": kd.callbacks.SpikeGuard()}).check()
     with pytest.raises(UserError, match=r"callbacks\.back.*source is an iterator"):
         counting(tmp_path, train_ds=once, callbacks=back_from(3)).train()
+
+
+def test_a_request_that_cannot_be_met_loses_nothing(tmp_path):
+    checkpointer = kd.ckpts.Checkpointer(save_interval_steps=4, max_to_keep=1)
+    trainer = counting(tmp_path, checkpointer=checkpointer, callbacks=back_from(7, 3))
+    with pytest.raises(UserError, match=r"no usable checkpoint of step 3\. There are steps 4\."):
+        trainer.train()
+    assert trainer.checkpointer.all_steps == [4, 7]
+
+
+def test_what_an_older_run_has_set_aside_stays(run):
+    (trainer := counting(run)).rewind(4)
+    (run / "recovery.json").unlink()
+    trainer.train()
+    trainer.rewind(6)
+    folders = sorted(run.glob("checkpoints/abandoned_1*"))
+    assert [kd.ckpts.Checkpointer(workdir=x).all_steps for x in folders] == [[8, 10], [6, 8, 10]]

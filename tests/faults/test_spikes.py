@@ -161,3 +161,34 @@ def test_a_guard_can_be_added_and_removed(tmp_path):
 def test_one_guard_is_enough():
     with pytest.raises(UserError, match="one SpikeGuard, but callbacks has other and guard"):
         regression(callbacks={"other": kd.callbacks.SpikeGuard()}).check()
+
+
+def test_new_data_that_makes_the_weights_forget_the_old_costs_one_rewind(tmp_path, capsys):
+    """From batch 410 on, the targets are 1 higher and noisier: too little for many spikes."""
+    noise = np.random.default_rng(1).normal(size=(1500, SIZE))
+    shift = np.where(np.arange(1500)[:, None] < 410, noise, 1 + 1.6 * noise)
+    fields = {"optimizer": optax.sgd(0.03), "num_train_steps": 900}
+    fields["checkpointer"] = kd.ckpts.Checkpointer()
+    trainer = regression(tmp_path, range(1500), shift=shift, **fields)
+    assert trainer.train()[0].params["dense"]["bias"] == pytest.approx(1, abs=0.2)
+    assert len(record(tmp_path)[1]) == 1
+    assert "did no better on these batches" in " ".join(capsys.readouterr().out.split())
+
+
+@pytest.mark.parametrize(("good_reads", "saved"), [(0, 160), (1, 161)], ids=["in", "after"])
+def test_data_that_fails_around_a_trial_loses_no_step(tmp_path, good_reads, saved):
+    batches = list(regression(bad=range(150, 200), shift=5.0).train_ds.replace(num_epochs=1))[:200]
+    reads_left = [np.inf]
+
+    def source():
+        reads_left[0] -= 1
+        if reads_left[0] < 0:
+            raise OSError("The disk has gone.")
+        return iter(batches)
+
+    arm = runs.once_at(155, lambda _: reads_left.__setitem__(0, good_reads))
+    fields = {"train_ds": kd.data.IterablePipeline(source), "num_train_steps": 190}
+    trainer = regression(tmp_path, guard={"patience": 10}, callbacks={"arm": arm}, **fields)
+    with pytest.raises(OSError, match="The disk has gone"):
+        trainer.train()
+    assert trainer.checkpointer.latest_step == saved

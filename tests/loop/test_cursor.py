@@ -158,6 +158,7 @@ def test_the_progress_in_a_checkpoint_has_the_documented_keys(tmp_path):
             "data_sizes_vary": False,
             "data_examples": 12,
             "data_position": None,
+            "data_kind": "InMemoryPipeline",
             "num_examples": 64,
             "tokens_seen": None,
             "evaluated": [],
