@@ -14,7 +14,9 @@ from kauldron_lite.data._arrays import as_batch, as_columns, count_rows, with_ro
 from kauldron_lite.data._classes import Classes, classes_of
 from kauldron_lite.data._cursor import Epochs
 from kauldron_lite.data._dataset import Derived, IterableDataset
+from kauldron_lite.data._examples import field_of
 from kauldron_lite.data._pipeline import EpochPipeline
+from kauldron_lite.data._sampling import Sampling
 from kauldron_lite.data._transforms._apply import apply_transforms, split_at_random
 from kauldron_lite.data._transforms._draws import Draws
 
@@ -37,7 +39,7 @@ class _Loaded:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
-class InMemoryPipeline(EpochPipeline):
+class InMemoryPipeline(Sampling, EpochPipeline):
     """Batches of rows from arrays, in an order that depends only on the seed and the epoch.
 
     >>> ds = InMemoryPipeline(loader=lambda: {"x": np.arange(5)}, batch_size=2, num_epochs=1)
@@ -62,6 +64,7 @@ class InMemoryPipeline(EpochPipeline):
     def __post_init__(self) -> None:
         require_count("InMemoryPipeline.batch_size", self.batch_size)
         super().__post_init__()
+        self._check_sampling(shuffle=self.shuffle)
         if not callable(self.loader) or isinstance(self.loader, type):
             raise UserError(
                 "InMemoryPipeline.loader must be a function or object that returns the arrays, "
@@ -103,12 +106,12 @@ class InMemoryPipeline(EpochPipeline):
         start = epochs.start(step, state)
         numbers = itertools.count() if self.endless else range(len(self) - step)
         places = (divmod(epochs.advance(start, number), epochs.length) for number in numbers)
-        return (self._batch(self._host_rows(epoch, first), epoch) for epoch, first in places)
+        return itertools.starmap(self._train_batch, places)
 
     def one_pass(self) -> IterableDataset:
         def shares() -> list[np.ndarray]:
-            firsts = range(0, self.num_examples, self.batch_size)
-            return [rows for first in firsts if len(rows := self._host_rows(0, first))]
+            firsts, order = range(0, self.num_examples, self.batch_size), self._every_row(0)
+            return [rows for first in firsts if len(rows := order[self._host_places(first)])]
 
         return Derived(lambda: (self._batch(rows, 0) for rows in shares()), lambda: len(shares()))
 
@@ -137,22 +140,37 @@ class InMemoryPipeline(EpochPipeline):
                 f"The data has {self.num_examples} examples, fewer than one batch of "
                 f"{self.batch_size}. Lower batch_size, or set drop_remainder=False."
             )
+        if self._is_sampled:
+            self._order(0)  # Refuses bad weights before step 1.
 
-    def _host_rows(self, epoch: int, first: int) -> np.ndarray:
+    def _host_places(self, first: int) -> np.ndarray:
+        """This host's share of the places in an epoch, for the batch from `first` on."""
         host, hosts = jax.process_index(), jax.process_count()
-        rows = self._order(epoch)[first:][: self.host_batch_size * hosts]
-        return rows[len(rows) * host // hosts : len(rows) * (host + 1) // hosts]
+        size = min(self.host_batch_size * hosts, self.num_examples - first)
+        return first + np.arange(size * host // hosts, size * (host + 1) // hosts)
 
-    def _batch(self, rows: np.ndarray, epoch: int) -> Any:
+    def _train_batch(self, epoch: int, first: int) -> Any:
+        places = self._host_places(first)  # A row that is drawn twice must be transformed anew.
+        return self._batch(self._order(epoch)[places], epoch, places if self._is_sampled else None)
+
+    def _batch(self, rows: np.ndarray, epoch: int, drawn_for: np.ndarray | None = None) -> Any:
         batch = jax.tree.map(lambda column: column[rows], self.examples)
         if not self._loaded.per_batch:
             return batch
         if not len(rows):  # The shapes of an empty share come from a real example.
             return jax.tree.map(lambda column: column[:0], self._batch(np.arange(1), epoch))
-        draws = Draws(self._seed, epoch, rows)
+        draws = Draws(self._seed, epoch, rows if drawn_for is None else drawn_for)
         return as_batch(apply_transforms(self._loaded.per_batch, batch, draws))
 
     def _order(self, epoch: int) -> np.ndarray:
+        return self._sampled_rows(epoch) if self._is_sampled else self._every_row(epoch)
+
+    @functools.cached_property
+    def _sampled_rows(self) -> Callable[[int], np.ndarray]:
+        read = functools.partial(field_of, self.examples)
+        return self._sampler(read, self.num_examples, self._seed)
+
+    def _every_row(self, epoch: int) -> np.ndarray:
         return _order(self.num_examples, (self._seed, epoch) if self.shuffle else None)
 
 

@@ -1,19 +1,22 @@
 """Images in one folder for each class."""
 
 import dataclasses
+import functools
 import logging
+import os
 import pathlib
 import re
 import unicodedata
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageFile, ImageOps
 
 from kauldron_lite._errors import UserError, require_choice, require_count, suggest
 from kauldron_lite.data._classes import in_order
+from kauldron_lite.data._examples import UnreadableExample, field_of
 from kauldron_lite.data.loaders._files import MAX_BYTES, PathLike, reading, require_size, warn_about
 
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
@@ -22,9 +25,17 @@ _LITTER = ("__macosx", "thumbs.db", "desktop.ini")
 _TRAINING, _HELD_OUT = "train|training", "test|testing|val|valid|validation|dev|eval"
 
 
+class _Listing(NamedTuple):
+    root: pathlib.Path
+    names: list[str]
+    labels: np.ndarray
+
+
 @dataclasses.dataclass(frozen=True)
 class ImageFolder:
     """`image` (uint8, `[n, h, w, channels]`) and `label` (int32), from `path/<class>/**`.
+
+    A call decodes them all. It also gives one by number, for `kd.data.py.DataSource` to stream.
 
     Attributes:
         size: `(height, width)`. Each image is scaled to cover it, and its centre is kept.
@@ -33,7 +44,7 @@ class ImageFolder:
             the sorted names of the folders.
         bits: How many bits of a 16-bit file's pixels are in use, such as 12. The top 8 are kept.
         max_pixels: The most that one file may hold.
-        max_bytes: The most that all the decoded images may take.
+        max_bytes: The most that all the images may take, if they are decoded at once.
     """
 
     path: PathLike
@@ -69,14 +80,8 @@ class ImageFolder:
         return {"label": self.vocabulary()}
 
     def __call__(self) -> dict[str, np.ndarray]:
-        classes = self.vocabulary()
-        with reading(self.path) as root:
-            files = _list_images(root)
-            names = [_nfc(file.relative_to(root).parts[0]) for file in files]
-            if unknown := sorted(set(names) - set(classes)):
-                raise UserError(f"{unknown[0]!r} is not a class. {suggest(unknown[0], classes)}")
-            if self.classes is None:
-                _look_for_splits(root, files)
+        root, names, labels = self._list()
+        files = [root / name for name in names]
         brightest: dict[pathlib.Path, int] = {}  # Of the files that have 16 bits.
         first = self._decode(files[0], brightest)
         with reading(self.path):
@@ -103,7 +108,46 @@ class ImageFolder:
             )
         elif self.bits not in (None, 8) and not brightest:
             warn_about(self.path)(f"bits={self.bits} has no effect: no image has 16 bits a pixel.")
-        return {"image": images, "label": np.array(list(map(classes.index, names)), np.int32)}
+        return {"image": images, "label": labels}
+
+    def __len__(self) -> int:
+        return len(self._listing.names)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        root, names, labels = self._listing
+        brightest: dict[pathlib.Path, int] = {}
+        try:
+            image = self._decode(root / names[index], brightest)
+        except UserError as error:
+            if getattr(error.__cause__, "errno", None):  # The disk's fault, and not the file's.
+                raise
+            raise UnreadableExample(*error.args) from error
+        if brightest and self.bits is None:
+            _warn_of_16_bits(root)
+        return {"image": image, "label": labels[index]}
+
+    def __bool__(self) -> bool:
+        return True
+
+    def _read_column(self, name: str) -> np.ndarray:
+        return field_of({"label": self._listing.labels}, name)
+
+    @functools.cached_property
+    def _listing(self) -> _Listing:
+        return self._list()
+
+    def _list(self) -> _Listing:
+        classes = self.vocabulary()
+        with reading(self.path) as root:
+            names = _list_images(root)
+            places = {tuple(name.split("/")[:-1]) for name in names}
+            if unknown := sorted({_nfc(place[0]) for place in places} - set(classes)):
+                raise UserError(f"{unknown[0]!r} is not a class. {suggest(unknown[0], classes)}")
+            if self.classes is None:
+                _look_for_splits(root, places)
+        numbers = {top: classes.index(_nfc(top)) for top in {place[0] for place in places}}
+        labels = np.array([numbers[name.partition("/")[0]] for name in names], np.int32)
+        return _Listing(root, names, labels)
 
     def _decode(self, path: pathlib.Path, brightest: dict[pathlib.Path, int]) -> np.ndarray:
         damage = (ValueError, SyntaxError, Image.DecompressionBombError)
@@ -142,12 +186,20 @@ class ImageFolder:
         return Image.fromarray((pixels >> (bits - 8)).astype(np.uint8))
 
 
+@functools.cache
+def _warn_of_16_bits(root: pathlib.Path) -> None:
+    warn_about(root)(
+        "Some images have 16 bits a pixel, of which the top 8 are kept. Set bits to the depth in "
+        "use, such as 12 or 16."
+    )
+
+
 def _has_16_bit_colours(file: ImageFile.ImageFile) -> bool:
     """Pillow opens these as 8-bit images. Only its decoder's arguments tell, until it loads."""
     return any(re.search(r";16[BLN]|, 65535\)", str(tile[3])) for tile in file.tile[:1])
 
 
-def _look_for_splits(root: pathlib.Path, files: list[pathlib.Path]) -> None:
+def _look_for_splits(root: pathlib.Path, places: set[tuple[str, ...]]) -> None:
     """Says so if the folders divide the images into parts, rather than into classes."""
 
     def named(pattern: str, folders: set[str]) -> set[str]:
@@ -157,7 +209,6 @@ def _look_for_splits(root: pathlib.Path, files: list[pathlib.Path]) -> None:
         train, held_out = named(_TRAINING, folders), named(_HELD_OUT, folders)
         return train | held_out if train and held_out - train else set()
 
-    places = {file.parent.relative_to(root).parts for file in files}
     tops, below = ({place[depth] for place in places if len(place) > depth} for depth in (0, 1))
     keep = f"set classes={sorted(tops)} if it is meant"
     if found := splits(tops):
@@ -179,22 +230,25 @@ def _look_for_splits(root: pathlib.Path, files: list[pathlib.Path]) -> None:
         )
 
 
-def _list_images(root: pathlib.Path) -> list[pathlib.Path]:
-    """In an order that is the same on every system."""
-    images: list[pathlib.Path] = []
-    others: list[pathlib.Path] = []
-    for top in root.iterdir():
-        for path in top.rglob("*") if top.is_dir() else [top]:
-            is_folder = path.is_dir() and not path.is_symlink()
-            if not is_folder and not any(map(_is_litter, path.relative_to(root).parts)):
-                is_image = path != top and path.suffix.lower() in _SUFFIXES.split()
-                (images if is_image else others).append(path)
+def _list_images(root: pathlib.Path) -> list[str]:
+    """Below `root`, in an order that is the same on every system. Strings, as there may be many."""
+    images: list[str] = []
+    others: list[str] = []
+    suffixes, folders = tuple(_SUFFIXES.split()), [""]
+    while folders:
+        with os.scandir(root / (folder := folders.pop())) as entries:
+            for entry in (x for x in entries if not _is_litter(x.name)):
+                if entry.is_dir(follow_symlinks=not folder) and os.access(entry, os.R_OK):
+                    folders.append(f"{folder}{entry.name}/")
+                else:
+                    is_image = folder and entry.name.lower().endswith(suffixes)
+                    (images if is_image else others).append(folder + entry.name)
     if not images:
         raise UserError(f"Expected a folder for each class, with files of the types {_SUFFIXES}.")
     if others:
         message = "Left out %d files that are not images in a class's folder, such as %s."
-        logging.getLogger(__name__).warning(message, len(others), min(others))
-    return sorted(images, key=lambda path: _nfc(path.as_posix()))
+        logging.getLogger(__name__).warning(message, len(others), root / min(others))
+    return sorted(images, key=_nfc)
 
 
 def _is_litter(name: str) -> bool:

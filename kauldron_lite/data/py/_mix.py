@@ -8,6 +8,7 @@ from typing import Any
 
 from kauldron_lite._errors import UserError
 from kauldron_lite.data._classes import Classes, check_classes, classes_of
+from kauldron_lite.data._sampling import Sampling
 from kauldron_lite.data.py._graph import ORDER, PART, Seeds, import_grain
 from kauldron_lite.data.py._pipeline import PyGrainPipeline
 
@@ -77,4 +78,6 @@ class Mix(PyGrainPipeline):
 
 
 def _has_weights(ds: PyGrainPipeline) -> bool:
+    if isinstance(ds, Sampling):
+        return ds._is_sampled
     return isinstance(ds, Mix) and (ds.weights is not None or any(map(_has_weights, ds.datasets)))

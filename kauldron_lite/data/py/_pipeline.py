@@ -154,8 +154,8 @@ class PyGrainPipeline(EpochPipeline):
         else:
             ends = itertools.count(indices.start + size, size)
             shares = zip(ends, reader.read(map(share, spans)), strict=False)
-        for end, examples in shares:
-            if examples:
+        for end, found in shares:
+            if examples := [x for x in found if x is not None]:
                 yield end, as_batch(stack(examples) if self.batch_size else examples[0])
 
     def _share(self, rows: Sequence[Any]) -> Sequence[Any]:
@@ -217,7 +217,8 @@ class PyGrainPipeline(EpochPipeline):
             raise UserError(f"The source of {self._name} {problem}.")
         workers = default_num_workers() if self.num_workers is None else self.num_workers
         threads = self.read_options.num_threads if self.read_options else 0
-        return Reader(ds, workers, threads, self.per_worker_buffer_size, self.worker_init_fn)
+        ahead, substitutes = self.per_worker_buffer_size, not (once or has_gaps(ds))
+        return Reader(ds, workers, threads, ahead, self.worker_init_fn, substitutes)
 
 
 def _derive_seed(seed: int, *path: int) -> int:

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import itertools
+import logging
 import os
 import pickle
 import signal
@@ -20,16 +21,24 @@ import psutil
 from kauldron_lite._aliases import ALIASES
 from kauldron_lite._errors import UserError, import_extra
 from kauldron_lite._notebook import in_notebook
+from kauldron_lite.data._examples import UnreadableExample
 from kauldron_lite.data.py._graph import has_gaps
 from kauldron_lite.konfig import CONFIG_MODULE_PREFIX, ConfigFile
 
 _MOST_WORKERS = 16
+_MOST_UNREAD = 100
 _WORKER_ENVIRONMENT = {
     "JAX_PLATFORMS": "cpu",  # A transform that uses JAX must not take the trainer's accelerator.
     "LOKY_MAX_MEMORY_LEAK_SIZE": "1e18",  # The pages of a mapped file would count as a leak.
 }
 
 _in_worker: dict[str, Any] = {}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Unread:
+    index: int
+    why: str
 
 
 def default_num_workers() -> int:
@@ -41,16 +50,39 @@ def default_num_workers() -> int:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Reader:
-    """A `MapDataset` and its workers, which start when first needed and serve every later pass."""
+    """A `MapDataset` and its workers, which start when first needed and serve every later pass.
+
+    Attributes:
+        substitutes: Whether the next example stands in for an unreadable one, or None does.
+    """
 
     ds: Any
     num_workers: int
     num_threads: int
     buffer_size: int
     worker_init_fn: Callable[[int, int], None] | None
+    substitutes: bool
+    reported: set[str] = dataclasses.field(default_factory=set)
 
     def read(self, spans: Iterable[range]) -> Iterator[list[Any]]:
-        """The examples in each span of indices, with None for those that a filter refused."""
+        """The examples in each span of indices, with None for those that are left out."""
+        for examples in self._read(spans):
+            yield [self._in_place_of(x) if isinstance(x, _Unread) else x for x in examples]
+
+    def _in_place_of(self, unread: _Unread) -> Any:
+        example = None
+        if self.substitutes:
+            later = range(unread.index + 1, unread.index + _MOST_UNREAD)
+            tries = (_example(self.ds, index) for index in later)
+            if (example := next((x for x in tries if not isinstance(x, _Unread)), None)) is None:
+                raise UserError(f"{_MOST_UNREAD} examples in a row are unreadable. {unread.why}")
+        if unread.why not in self.reported:
+            self.reported.add(unread.why)
+            outcome = "Another example takes its place" if self.substitutes else "It is left out"
+            logging.getLogger(__name__).warning("%s. %s.", unread.why.rstrip("."), outcome)
+        return example
+
+    def _read(self, spans: Iterable[range]) -> Iterator[list[Any]]:
         if not self.num_workers:
             yield from (_read(self.ds, span, self.num_threads) for span in spans)
             return
@@ -99,12 +131,19 @@ class Reader:
 def _read(ds: Any, span: range, num_threads: int) -> list[Any]:
     if num_threads:
         with ThreadPoolExecutor(num_threads) as threads:
-            examples = list(threads.map(ds.__getitem__, span))
+            examples = list(threads.map(functools.partial(_example, ds), span))
     else:
-        examples = [ds[index] for index in span]
+        examples = [_example(ds, index) for index in span]
     if any(example is None for example in examples) and not has_gaps(ds):
         raise UserError("The data source gave None for an example. To skip some, use a filter.")
     return examples
+
+
+def _example(ds: Any, index: int) -> Any:
+    try:
+        return ds[index]
+    except UnreadableExample as error:  # A worker's log is not the trainer's, so that one warns.
+        return _Unread(index, str(error))
 
 
 def _start_worker(trainer_pid: int, *setup: Any) -> None:

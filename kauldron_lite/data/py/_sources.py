@@ -5,13 +5,17 @@ import functools
 import json
 import os
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
+
+import numpy as np
 
 from kauldron_lite._errors import UserError, import_extra, located
 from kauldron_lite._paths import as_readable
 from kauldron_lite.data._classes import Classes, classes_of
+from kauldron_lite.data._examples import column_of, is_indexed
 from kauldron_lite.data._pipeline import untransformed
+from kauldron_lite.data._sampling import Sampling
 from kauldron_lite.data.loaders._files import PathLike
 from kauldron_lite.data.loaders._json import json_values
 from kauldron_lite.data.py import _published
@@ -20,7 +24,7 @@ from kauldron_lite.data.py._pipeline import PyGrainPipeline
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
-class DataSourceBase(PyGrainPipeline):
+class DataSourceBase(Sampling, PyGrainPipeline):
     """A subclass gives its source as the property or field `data_source`.
 
     Attributes:
@@ -29,10 +33,13 @@ class DataSourceBase(PyGrainPipeline):
 
     shuffle: bool
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_sampling(shuffle=self.shuffle)
+
     def _examples(self, seeds: Seeds, *, once: bool) -> Any:
         source, dataset = self.data_source, import_grain().MapDataset  # type: ignore[attr-defined]
-        is_indexed = hasattr(source, "__len__") and hasattr(source, "__getitem__")
-        if not is_indexed or isinstance(source, Mapping | str):
+        if not is_indexed(source):
             raise UserError(
                 f"{self._name}.data_source must give examples by number, as a list does, and a "
                 f"{type(source).__name__} does not. See InMemoryPipeline and IterablePipeline."
@@ -41,7 +48,17 @@ class DataSourceBase(PyGrainPipeline):
         ds = dataset.source(source)
         if isinstance(source, dataset) and has_gaps(source):
             ds = ds.filter(lambda _: True)  # The wrapper hides the filters within.
+        if self._is_sampled and len(ds) and not once:
+            if has_gaps(ds):
+                raise UserError(f"{self._name} cannot sample from a source that has a filter.")
+            rows = self._sampler(functools.partial(column_of, source), len(ds), seeds(ORDER))
+            return dataset.range(len(ds)).map_with_index(functools.partial(_sampled, ds, rows))
         return ds.shuffle(seeds(ORDER)) if self.shuffle else ds
+
+
+def _sampled(ds: Any, rows: Callable[[int], np.ndarray], index: int, place: int) -> Any:
+    """Grain's `index` runs on through the epochs."""
+    return ds[int(rows(index // len(ds))[place])]
 
 
 class _WithClasses(DataSourceBase):
