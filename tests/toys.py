@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from PIL import Image
 
 from kauldron_lite import kd, kontext
 
@@ -23,6 +24,17 @@ def blobs(count=48, seed=0):
 def pipeline(arrays=None, batch_size=8, **fields):
     arrays = blobs() if arrays is None else arrays
     return kd.data.InMemoryPipeline(loader=lambda: arrays, batch_size=batch_size, **fields)
+
+
+def colour_folder(root):
+    """Fourteen plain images of unequal sizes for each of red, green and blue."""
+    for channel, name in enumerate(["red", "green", "blue"]):
+        (root / name).mkdir(parents=True)
+        for i in range(14):
+            pixels = np.zeros((10 + i, 12, 3), np.uint8)
+            pixels[..., channel] = 255 - 5 * i
+            Image.fromarray(pixels).save(root / name / f"{i}.png")
+    return root
 
 
 class Mlp(nn.Module):

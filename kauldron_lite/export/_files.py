@@ -40,18 +40,20 @@ def weights_file(state: TrainState, classes: Classes) -> bytes:
 
 def layout_files(model: Any, state: TrainState, layout: str, classes: Classes) -> dict[str, bytes]:
     """What the model makes of its weights for another library."""
-    if jax.tree.leaves(state.collections):
+    has_others = layout != _orbax.LAYOUT and hasattr(model, "export_collections")
+    others = model.export_collections(_on_host(state.collections), layout) if has_others else {}
+    if jax.tree.leaves(state.collections) and not others:
         _log.warning("The layout %r leaves out %s.", layout, " and ".join(state.collections))
     if layout == _orbax.LAYOUT and layout not in getattr(model, "export_layouts", ()):
         return _orbax.files_of(_on_host(state.params))
+    model = model.with_classes(classes) if hasattr(model, "with_classes") else model
     texts = model.export_files(layout) if hasattr(model, "export_files") else {}
     has_name = hasattr(model, "export_weights_name")
     weights_name = model.export_weights_name(layout) if has_name else WEIGHTS
     for name in (weights_name, *texts):
         require_folder_name("a file of a layout", name)
-    weights = _safetensors(
-        model.export_params(_on_host(state.params), layout), {"format": "pt"}, classes
-    )
+    tensors = {**model.export_params(_on_host(state.params), layout), **others}
+    weights = _safetensors(tensors, {"format": "pt"}, classes)
     files = {name: x.encode() if isinstance(x, str) else x for name, x in texts.items()}
     return {weights_name: weights} | files
 

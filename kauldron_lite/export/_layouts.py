@@ -5,6 +5,7 @@ from typing import Any
 from kauldron_lite._errors import UserError, suggest
 from kauldron_lite.export import _orbax
 from kauldron_lite.export._files import by_path
+from kauldron_lite.models import Lora
 from kauldron_lite.nn import is_adapter
 from kauldron_lite.state import TrainState
 from kauldron_lite.step import trained_weights
@@ -30,7 +31,11 @@ def lost_training(trainer: Trainer, state: TrainState, layout: str) -> str | Non
             "trained. Pass optimizer= to have that checked."
         )
     flags = trained_weights(trainer.trainstep, state.replace(opt_state=None))
-    lost = [x for x, moves in by_path(flags, "params").items() if moves and not is_adapter(x)]
+    moved = [x for x, moves in by_path(flags, "params").items() if moves and not is_adapter(x)]
+    model = trainer.model
+    is_peft = layout == "peft" and isinstance(model, Lora)
+    config = getattr(model.model, "peft_config", {}) if is_peft else {}
+    lost = [x for x in moved if x.partition(".")[0] not in (config.get("modules_to_save") or ())]
     if not lost:
         return None
     return (

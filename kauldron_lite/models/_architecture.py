@@ -1,9 +1,7 @@
 """What sets one language model apart from another, and how a `config.json` says it."""
 
-import copy
 import dataclasses
 import math
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,26 +14,9 @@ from kauldron_lite._errors import (
     require_count,
     require_positive,
     require_within,
-    suggest,
 )
-from kauldron_lite._hub import import_transformers
+from kauldron_lite.models._hub_config import activation, with_defaults
 
-# By `model_type`: how the names of its classes in `transformers` start.
-FAMILIES = {
-    "gemma3_text": "Gemma3",
-    "gpt2": "GPT2",
-    "llama": "Llama",
-    "mistral": "Mistral",
-    "qwen2": "Qwen2",
-    "qwen3": "Qwen3",
-}
-_ACTIVATIONS = {
-    "gelu": "gelu",
-    "gelu_new": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "relu": "relu",
-    "silu": "silu",
-}
 _ROPE_KEYS = {
     "default": (),
     "linear": ("factor",),
@@ -51,29 +32,6 @@ _GPT2_NAMES = {
     "up_proj": "c_fc",
     "down_proj": "c_proj",
     "norm": "ln_f",
-}
-# Options that the decoder has at one value only.
-_FIXED = {
-    "add_cross_attention": False,
-    "attn_logit_softcapping": None,
-    "final_logit_softcapping": None,
-    "scale_attn_by_inverse_layer_idx": False,
-    "scale_attn_weights": True,
-    "use_bidirectional_attention": False,
-}
-# Keys that say nothing of the logits: labels, other tasks' heads, and hints to other programs.
-_HARMLESS = re.compile(
-    r"_.*|.*_version|.*_token_id|(torch_)?dtype|architectures|model_type|id2label|label2id|n_ctx"
-    r"|summary_.*|task_specific_params|predict_special_tokens|use_cache|cache_implementation"
-    r"|output_.*|return_dict|gradient_checkpointing|pretraining_tp|is_llama_config|unsloth_.*"
-    r"|transformers\.js_config"
-)
-# Older spellings, which `transformers` folds into `rope_parameters` and `layer_types`.
-_ROPE_SPELLINGS = ("rope_theta", "rope_scaling", "partial_rotary_factor")
-_GEMMA_SPELLINGS = ("rope_local_base_freq", "sliding_window_pattern")
-_OVERRULED_BY = {
-    **dict.fromkeys((*_ROPE_SPELLINGS, "rope_local_base_freq"), "rope_parameters"),
-    **dict.fromkeys(("sliding_window_pattern", "max_window_layers"), "layer_types"),
 }
 
 
@@ -128,7 +86,7 @@ class Architecture:
 
 def read_architecture(given: Mapping[str, Any], param_dtype: str) -> Architecture:
     """The architecture in a `config.json`, with the defaults of `transformers`."""
-    config = _with_defaults(given)
+    config = with_defaults(given)
     for key in ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads"):
         require_count(key, getattr(config, key))
     for key in ("attention_dropout", "attn_pdrop", "embd_pdrop", "resid_pdrop"):
@@ -146,58 +104,6 @@ def read_architecture(given: Mapping[str, Any], param_dtype: str) -> Architectur
     )
 
 
-def with_changes(given: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """A config with a user's changes, each of which must have an effect."""
-    config = {**given, **changes}
-    known = _known_keys(config) | set(given)
-    for key in changes:
-        if key not in known:
-            raise UserError(f"There is no {key!r} to change. {suggest(key, known)}")
-        if changes[key] is not None and config.get(newer := _OVERRULED_BY.get(key, "")):
-            raise UserError(f"Its {newer} would overrule {key}. Change that instead.")
-    return config
-
-
-def _known_keys(given: Mapping[str, Any]) -> set[str]:
-    if not isinstance(family := given.get("model_type"), str) or family not in FAMILIES:
-        raise UserError(f"model_type={family!r} is not supported. {suggest(family, FAMILIES)}")
-    config_class = import_transformers().CONFIG_MAPPING[family]
-    known = {field.name for field in dataclasses.fields(config_class)}
-    known |= set(config_class.attribute_map if family == "gpt2" else _ROPE_SPELLINGS)
-    return known | set(_GEMMA_SPELLINGS if family == "gemma3_text" else ())
-
-
-def _with_defaults(given: Mapping[str, Any]) -> Any:
-    """The config object of `transformers`, which is never a class from the model's own files."""
-    known, family = _known_keys(given), given["model_type"]
-    for name in given.get("architectures") or ():
-        if not re.fullmatch(rf"{FAMILIES[family]}(ForCausalLM|(LMHead|Text)?Model)", name):
-            raise UserError(f"The architecture {name} is not supported: it is no language model.")
-    for key in ("quantization_config", "quantization", "compression_config"):
-        if given.get(key):
-            raise UserError(
-                f"The checkpoint is quantised ({key}={brief(given[key])}). Use the model that "
-                "it was made from."
-            )
-    for key, value in given.items():
-        if key in _FIXED and key in known:
-            is_ignored = bool(value) != bool(_FIXED[key])
-        else:
-            is_ignored = bool(value) and key not in known and not _HARMLESS.fullmatch(key)
-        if is_ignored:
-            why = "asks for remote code, which is never run" * (key == "auto_map")
-            raise UserError(
-                f"{key}={brief(value)} {why or 'is not supported'}. To go on without it, pass "
-                f"config={{{key!r}: {_FIXED.get(key)}}}."
-            )
-    used = {key: x for key, x in given.items() if key in known and not _HARMLESS.fullmatch(key)}
-    no_tokens = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
-    try:
-        return import_transformers().CONFIG_MAPPING[family](**copy.deepcopy(used), **no_tokens)
-    except Exception as error:  # Its checks raise classes of their own.
-        raise UserError(" ".join(str(error).split())) from None
-
-
 def _gpt2(config: Any) -> dict[str, Any]:
     head_size, rest = divmod(config.n_embd, config.n_head)
     if rest:
@@ -209,7 +115,7 @@ def _gpt2(config: Any) -> dict[str, Any]:
         "windows": (None,) * config.n_layer,
         "frequencies": ((),) * config.n_layer,
         "query_scale": head_size**-0.5,
-        "activation": _activation(config, "activation_function"),
+        "activation": activation(config, "activation_function"),
         "epsilon": config.layer_norm_epsilon,
         "qkv_bias": True,
         "out_bias": True,
@@ -245,7 +151,7 @@ def _llama(config: Any) -> dict[str, Any]:
         "windows": tuple(window if kind == "sliding_attention" else None for kind in kinds),
         "frequencies": tuple(_frequencies(ropes.get(kind, ropes), head_size) for kind in kinds),
         "query_scale": getattr(config, "query_pre_attn_scalar", head_size) ** -0.5,
-        "activation": _activation(config, "hidden_activation" if is_gemma else "hidden_act"),
+        "activation": activation(config, "hidden_activation" if is_gemma else "hidden_act"),
         "epsilon": config.rms_norm_eps,
         "qkv_bias": has_bias or config.model_type == "qwen2",
         "out_bias": has_bias,
@@ -254,11 +160,6 @@ def _llama(config: Any) -> dict[str, Any]:
         "is_gemma": is_gemma,
         "attention_dropout": config.attention_dropout or 0.0,
     }
-
-
-def _activation(config: Any, key: str) -> str:
-    require_choice(key, getattr(config, key), _ACTIVATIONS)
-    return _ACTIVATIONS[getattr(config, key)]
 
 
 def _frequencies(rope: Mapping[str, Any], head_size: int) -> tuple[float, ...]:

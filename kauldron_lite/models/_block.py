@@ -14,7 +14,7 @@ from kauldron_lite.models._kernels import causal_spans, remember, slots_from, su
 from kauldron_lite.nn import Dropout
 from kauldron_lite.sharding import FIRST_DIM, target_device, with_sharding_constraint
 
-_ACTIVATIONS: dict[str, Any] = {
+ACTIVATIONS: dict[str, Any] = {
     "gelu": functools.partial(nn.gelu, approximate=False),
     "gelu_tanh": nn.gelu,
     "relu": nn.relu,
@@ -135,7 +135,7 @@ class _Mlp(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        arch, activation = self.arch, _ACTIVATIONS[self.arch.activation]
+        arch, activation = self.arch, ACTIVATIONS[self.arch.activation]
         dense = functools.partial(_dense, arch, has_bias=arch.mlp_bias)
         up = dense(x, arch.mlp_size, "up_proj")
         if arch.is_gpt2:

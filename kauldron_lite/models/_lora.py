@@ -73,7 +73,7 @@ class Lora(Wrapper):
             raise UserError(f"A {type(model).__name__} has no `hub_modules` to name PEFT's layers.")
         adapters = _peft.Adapters.at(source, revision)
         with located(f"Cannot load {source}"):
-            return PeftLora(model, **adapters.settings(), adapters=adapters)
+            return PeftLora(model, **adapters.settings(_whole_layers(model)), adapters=adapters)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model, before = self._bound_model(), self._snapshot()
@@ -186,9 +186,30 @@ class Lora(Wrapper):
         if layout == "adapters":
             return jax.tree.map(np.asarray, _adapters_in(params))
         if layout == "peft":
-            return _peft.to_tensors(self.export_params(params, "adapters"), self.model.hub_modules)
+            whole = self.merge({name: params[name] for name in _whole_layers(self.model)})
+            weights = _by_path(whole) | self._peft_adapters(params)
+            return _peft.to_tensors(jax.tree.map(np.asarray, weights), self.model.hub_modules)
         merged = self.merge(params)
         return _by_path(merged) if layout == "merged" else self.model.export_params(merged, layout)
+
+    @nn.nowrap
+    def export_collections(self, collections: Any, layout: str) -> dict[str, np.ndarray]:
+        """The tensors that a layout of the model has for its other variables."""
+        is_its = layout in getattr(self.model, "export_layouts", ())
+        has_any = is_its and hasattr(self.model, "export_collections")
+        return self.model.export_collections(collections, layout) if has_any else {}
+
+    @nn.nowrap
+    def with_classes(self, classes: Any) -> "Lora":
+        """With the names of the training data's classes, if the model exports them."""
+        has_names = hasattr(self.model, "with_classes")
+        return self.clone(model=self.model.with_classes(classes)) if has_names else self
+
+    @nn.nowrap
+    def _peft_adapters(self, params: Any) -> dict[str, Any]:
+        """PEFT has none on a layer that it saves whole. Those are merged in."""
+        whole = _whole_layers(self.model)
+        return _adapters_in({name: x for name, x in params.items() if name not in whole})
 
     @nn.nowrap
     def export_weights_name(self, layout: str) -> str:
@@ -199,10 +220,10 @@ class Lora(Wrapper):
     def export_files(self, layout: str) -> dict[str, str | bytes]:
         """The other files of a layout, by name."""
         if layout == "peft":
-            tokens = np.zeros((1, 1), np.int32)
+            inputs = getattr(self.model, "example_input", np.zeros((1, 1), np.int32))
             with set_train_property(False):
-                params = jax.eval_shape(self.clone().init, jax.random.key(0), tokens)["params"]
-            modules = _peft.modules_of(_adapters_in(params), self.model.hub_modules)
+                params = jax.eval_shape(self.clone().init, jax.random.key(0), inputs)["params"]
+            modules = _peft.modules_of(self._peft_adapters(params), self.model.hub_modules)
             config = _peft.to_config(modules, self.rank, self.alpha)
             config |= getattr(self.model, "peft_config", {})
             return {_peft.CONFIG: json.dumps(config, indent=2) + "\n"}
@@ -234,9 +255,16 @@ class PeftLora(Lora, Preloaded):
     @nn.nowrap
     def load_variables(self, specs: Any) -> dict[str, Any]:
         assert self.adapters is not None
+        params = specs["params"]
+        wanted = _adapters_in(params) | _by_path({x: params[x] for x in _whole_layers(self.model)})
         with located(f"Cannot load {self.adapters.source}"):
-            adapters = self.adapters.load(_adapters_in(specs["params"]), self.model.hub_modules)
+            adapters = self.adapters.load(wanted, self.model.hub_modules)
         return {"params": traverse_util.unflatten_dict(adapters, sep=".")}
+
+
+def _whole_layers(model: nn.Module) -> list[str]:
+    """Those that PEFT's file holds in full, such as a classifier's head."""
+    return getattr(model, "peft_config", {}).get("modules_to_save") or []
 
 
 def _adapters_in(params: Any) -> dict[str, Any]:

@@ -8,12 +8,13 @@ from typing import Any, Self
 
 from kauldron_lite._errors import UserError, located
 from kauldron_lite._hub import Source, fetch, lasting_name, read_json
-from kauldron_lite.models._architecture import with_changes
+from kauldron_lite.models._hub_config import with_changes
 from kauldron_lite.models._tensors import INDEX
 
-_GENERATION = "generation_config.json"
+_GENERATION, PREPROCESSOR = "generation_config.json", "preprocessor_config.json"
 _COMPANIONS = (
     _GENERATION,
+    PREPROCESSOR,
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
@@ -59,9 +60,9 @@ class Origin:
         """The folder with the safetensors files."""
         return fetch(self.source, ["model*.safetensors", INDEX], self.revision)
 
-    def files(self, dtype: str) -> dict[str, str | bytes]:
-        """All that `transformers` needs beside weights of this type."""
+    def files(self, dtype: str, **changes: Any) -> dict[str, str | bytes]:
+        """All that `transformers` needs beside weights of this type, with changes to the config."""
         folder = fetch(self.source, _COMPANIONS, self.revision)
-        config = self.config | {"dtype": dtype, "torch_dtype": dtype}
+        config = self.config | changes | {"dtype": dtype, "torch_dtype": dtype}
         found = {x: (folder / x).read_bytes() for x in _COMPANIONS if (folder / x).exists()}
         return {"config.json": json.dumps(config, indent=2) + "\n", **found}

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from kauldron_lite._errors import UserError, brief, require_count, require_positive
 from kauldron_lite._hub import Source, fetch, lasting_name, read_json
 from kauldron_lite.models._tensors import Tensors
+from kauldron_lite.nn import is_adapter
 
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 _ROOT = "base_model.model."
@@ -36,11 +37,13 @@ class Adapters:
     def at(cls, source: Source, revision: str | None) -> Self:
         return cls(lasting_name(source), revision)
 
-    def settings(self) -> dict[str, Any]:
-        """The fields of the `Lora` that holds these adapters."""
+    def settings(self, whole: Sequence[str]) -> dict[str, Any]:
+        """The fields of the `Lora` that holds these adapters. `whole` layers may come with them."""
         config = read_json(fetch(self.source, [CONFIG], self.revision) / CONFIG)
         if config.get("peft_type") != "LORA":
             raise UserError(f"peft_type={config.get('peft_type')!r} is not supported, only 'LORA'.")
+        if set(config.get("modules_to_save") or ()) <= set(whole):
+            config["modules_to_save"] = None
         for key, value in config.items():
             is_set = bool(value) or (key == "layers_to_transform" and value == 0)
             if is_set and not _KNOWN.fullmatch(key) and value not in _ALLOWED.get(key, ()):
@@ -54,12 +57,14 @@ class Adapters:
         return {"layers": rf".*\.({'|'.join(layers)})", "rank": rank, "alpha": alpha}
 
     def load(self, specs: Mapping[str, Any], modules: Modules) -> dict[str, Any]:
-        """An array for each adapter's matrix, by dotted path."""
+        """An array for each adapter's matrix, and for each other weight that the file has."""
         names, tensors = {path: _names(path, modules) for path in specs}, self._tensors()
+        names = {k: x for k, x in names.items() if is_adapter(k) or x[0] in tensors.entries}
         tensors.require_exactly(name for group in names.values() for name in group)
         return {
-            path: tensors.array(names[path], spec, is_stacked=spec.ndim == 3, transpose=True)
-            for path, spec in specs.items()
+            path: tensors.array(names[path], x, is_stacked=x.ndim == 3, transpose=x.ndim > 1)
+            for path, x in specs.items()
+            if path in names
         }
 
     def _tensors(self) -> Tensors:
@@ -67,7 +72,7 @@ class Adapters:
 
 
 def to_tensors(adapters: Mapping[str, Any], modules: Modules) -> dict[str, np.ndarray]:
-    """The adapters' matrices, given by dotted path, under PEFT's names."""
+    """The adapters and any whole layers, given by dotted path, under PEFT's names."""
     tensors: dict[str, np.ndarray] = {}
     for path, array in adapters.items():
         stack = np.reshape(array, (-1, *array.shape[-2:]))
@@ -94,5 +99,8 @@ def to_config(modules: list[str], rank: int, alpha: float) -> dict[str, Any]:
 
 
 def _names(path: str, modules: Modules) -> list[str]:
+    if not is_adapter(path):
+        layer, _, leaf = path.replace(".kernel", ".weight").rpartition(".")
+        return [f"{_ROOT}{module}.{leaf}" for module in modules(layer)]
     layer, _, matrix = path.rpartition(".lora.")
     return [f"{_ROOT}{module}.lora_{matrix.upper()}.weight" for module in modules(layer)]

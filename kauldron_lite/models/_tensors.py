@@ -84,10 +84,12 @@ class Tensors:
             names: The tensors, in the order of the stack.
             spec: The shape, the type and the sharding. With no sharding the array is NumPy's.
             is_stacked: Whether the first axis of `spec` runs over `names`.
-            transpose: Whether the files hold each matrix the other way round.
+            transpose: Whether the files hold a kernel `[*window, inputs, outputs]` as PyTorch
+                does, as `[outputs, inputs, *window]`.
         """
-        order = slice(None, None, -1 if transpose else 1)
-        shape = tuple(spec.shape[is_stacked:][order])
+        rank = len(spec.shape) - is_stacked
+        order = pytorch_axes(rank) if transpose else range(rank)
+        shape = tuple(spec.shape[is_stacked + axis] for axis in order)
         for name in names:
             if (found := self.entries[name].shape) != shape:
                 raise UserError(f"{name} is {list(found)}, but the model needs {list(shape)}.")
@@ -97,9 +99,9 @@ class Tensors:
             out = np.empty(sizes, spec.dtype)
             pairs = zip(names[index[0]], out, strict=True) if is_stacked else [(names[0], out)]
             for name, place in pairs:
-                tensor = self.read(name, index[is_stacked:][order])
+                tensor = self.read(name, tuple(index[is_stacked + axis] for axis in order))
                 with np.errstate(over="ignore"):
-                    place[...] = tensor.T if transpose else tensor
+                    place[...] = tensor.transpose(np.argsort(order))
                 if not np.isfinite(place).all():
                     raise UserError(f"{name} holds a value that is not finite as {spec.dtype}.")
             return out
@@ -114,6 +116,11 @@ class Tensors:
             values = shard(tuple(slice(*bound) for bound in bounds))
             pieces += jax.block_until_ready([jax.device_put(values, device) for device in devices])
         return jax.make_array_from_single_device_arrays(spec.shape, spec.sharding, pieces)
+
+
+def pytorch_axes(rank: int) -> tuple[int, ...]:
+    """The transposition that makes PyTorch's weight of a dense or convolutional kernel."""
+    return (rank - 1, rank - 2, *range(rank - 2))
 
 
 def _open(path: pathlib.Path) -> Any:

@@ -66,7 +66,7 @@ class Preloads:
     def load(self, specs: PyTree) -> dict[tuple[str, ...], jax.Array]:
         """Their variables, in the types and shardings of `specs`, by collection and path."""
         flat, loaded = traverse_util.flatten_dict(specs), {}
-        for (path, _), module in self.modules.items():
+        for (path, _), module in reversed(self.modules.items()):  # An outer one has the last word.
             end = 1 + len(path)
             own = {(key[0], *key[end:]): x for key, x in flat.items() if key[1:end] == path}
             values = module.load_variables(traverse_util.unflatten_dict(own))

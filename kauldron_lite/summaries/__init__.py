@@ -4,6 +4,7 @@ from kauldron_lite._errors import explain_missing_names
 from kauldron_lite.summaries._confusion import ConfusionMatrix
 from kauldron_lite.summaries._histogram import Histogram, HistogramSummary
 from kauldron_lite.summaries._images import ShowDifferenceImages, ShowImages
+from kauldron_lite.summaries._mistakes import ShowMistakes
 from kauldron_lite.summaries._texts import ShowTexts
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "HistogramSummary",
     "ShowDifferenceImages",
     "ShowImages",
+    "ShowMistakes",
     "ShowTexts",
 ]
 

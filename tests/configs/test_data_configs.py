@@ -1,9 +1,7 @@
 import pathlib
 
-import numpy as np
 import pandas as pd
 import pytest
-from PIL import Image
 
 from kauldron_lite import kd, konfig
 from tests import toys
@@ -35,13 +33,7 @@ def test_a_table_with_gaps_and_words_trains_but_not_on_a_label_of_fractions(tmp_
 
 
 def test_an_image_folder_trains(tmp_path):
-    for channel, name in enumerate(["red", "green", "blue"]):
-        (folder := tmp_path / "colours" / name).mkdir(parents=True)
-        for i in range(14):
-            pixels = np.zeros((10 + i, 12, 3), np.uint8)
-            pixels[..., channel] = 255 - 5 * i
-            Image.fromarray(pixels).save(folder / f"{i}.png")
-    spec = f"image_folder.py:path={tmp_path / 'colours'},size=8"
+    spec = f"image_folder.py:path={toys.colour_folder(tmp_path / 'colours')},size=8"
     assert final_accuracy(spec, tmp_path / "run") == 1
 
 

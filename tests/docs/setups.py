@@ -155,6 +155,16 @@ def as_on_the_hub(model, name):
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer), encoding="utf-8")
 
 
+def images(page, monkeypatch):
+    """A folder with the model's name stands in for the Hub, and holds a tiny one."""
+    shutil.copytree(
+        pages.ROOT / "tests/models/tiny_image_models/dinov2_encoder", "facebook/dinov2-small"
+    )
+    toys.colour_folder(pathlib.Path("pets"))
+    yield
+    assert kd.nn.from_pretrained("tuned").class_names == ("blue", "green", "red")
+
+
 def language_models(page, monkeypatch):
     as_on_the_hub(decoders.TINY / "llama", decoders.SMOLLM2)
     yield
