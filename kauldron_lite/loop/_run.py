@@ -6,28 +6,25 @@ evaluation or a save. A row of metrics needs only a chunk's result, so the devic
 
 import contextlib
 import dataclasses
-import functools
 import logging
 import math
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from kauldron_lite._errors import UserError, located
+from kauldron_lite._errors import UserError
 from kauldron_lite._triggers import AnyOf, Once
-from kauldron_lite._types import Batch, Json
 from kauldron_lite.callbacks import Refusal, Request, Rewind
 from kauldron_lite.data import Stream
-from kauldron_lite.evals import observing, scalars_of
 from kauldron_lite.loop._clock import Clock
 from kauldron_lite.loop._events import Events
 from kauldron_lite.loop._executor import Chunk, Executor
 from kauldron_lite.loop._job import Job, last_step_of, require_enough_data
+from kauldron_lite.loop._observers import Observers
 from kauldron_lite.loop._past import RunsPast
-from kauldron_lite.loop._report import Reporter, named
+from kauldron_lite.loop._report import Reporter
 from kauldron_lite.loop._rewind import agreed_wish, resolve_wish, rewind_workdir
 from kauldron_lite.loop._saver import Saver
 from kauldron_lite.loop._schedule import Attempt, Plan, Schedule
@@ -36,19 +33,9 @@ from kauldron_lite.loop._snapshot import EpochLoss, Snapshot
 from kauldron_lite.loop._source import Block, DataSource
 from kauldron_lite.loop._start import find_snapshot
 from kauldron_lite.loop._workdir import Workdir
-from kauldron_lite.state import AuxiliariesState
-from kauldron_lite.step import Diagnosis, NonFiniteError, recompute_context
+from kauldron_lite.step import Diagnosis, NonFiniteError
 
 _log = logging.getLogger(__name__)
-
-
-class _Observed(NamedTuple):
-    """The callbacks that are due at an update, and what was recomputed of it beforehand."""
-
-    callbacks: frozenset[str]
-    batch: Callable[[], Batch]
-    values: dict[str, Any]
-    summaries: AuxiliariesState | None
 
 
 class Run:
@@ -63,6 +50,7 @@ class Run:
         self.executor = Executor(job.program, job.steps_per_dispatch, job.guard, clock)
         self.saver, self.reporter = Saver(job.checkpointer, clock), Reporter(job, clock)
         self.events = events = Events(job, self.executor, self.saver, self.reporter, clock)
+        self.observers = Observers(job, self.executor, events, self.reporter, clock)
         stream = Stream(job.train_ds, job.source_spec)
         self.source = DataSource(stream, job.sharding, events.snapshot)
         has_epochs = events.hears("on_epoch_begin", "on_epoch_end")
@@ -70,7 +58,6 @@ class Run:
         self.failure: BaseException | None = None
         self._diagnosis = Diagnosis(job.trainstep)
         self._is_idle, self._idle_lock = False, threading.Lock()
-        self._before_step: dict[str, Json] = {}  # Of the callbacks that were told of it.
 
     def restore(self, snapshot: Snapshot) -> None:
         """Goes on from `snapshot`. One that does not fit is refused before any file changes."""
@@ -128,14 +115,14 @@ class Run:
             plan = self._plan()
             is_moving = plan is not None
             while plan:
-                observed = self._begin_step(plan)  # on_step_begin
+                observed = self.observers.begin_step(plan, self._block_from)  # on_step_begin
                 if not plan.retry:  # Callbacks may have moved them.
                     plan = plan._replace(bounds=self.schedule.bounds(executor.step))
                 for chunk in executor.run(plan, self._block_from):
                     self._record(chunk)
                     if chunk.result.halted:
                         break
-                    self._end_step(chunk, observed)  # on_step_end
+                    self.observers.end_step(chunk, observed)  # on_step_end
                     reporter.write_row(is_due=self.schedule.rows.fires_at(chunk.stop))
                     events.vote()
                     if self._needs_host_before(plan):
@@ -364,82 +351,12 @@ class Run:
         self.progress.epochs_begun = place[0] + 1
         return place[0]
 
-    def _begin_step(self, plan: Plan) -> _Observed | None:
-        """Lets callbacks and summaries look into the next update, from the state before it."""
-        earlier = plan.retry.callbacks if plan.retry else frozenset()
-        if not plan.retry:
-            told = plan.callbacks.intersection(self.events.callbacks.listeners["on_step_begin"])
-            self._before_step = self.events.callbacks.state_dicts(told)
-        if not ((callbacks := plan.callbacks | earlier) or plan.summaries):
-            return None
-        start, block = self.executor.step, self._block_from(self.executor.step)
-        assert block
-        batch = functools.cache(functools.partial(block.batch, start))
-        fire = functools.partial(self.events.fire, step=start + 1, batch=batch)
-        fire("on_step_begin", among=plan.callbacks - earlier)
-        loss, grad_norm, *_ = plan.retry or (None, None)
-        fire("_before_update", among=plan.callbacks, loss=loss, grad_norm=grad_norm)
-        if not ((keys := self.events.callbacks.needs(callbacks)) or plan.summaries):
-            return _Observed(callbacks, batch, {}, None)
-        with self.clock.on("callbacks" if keys else "summaries"):
-            values, summaries = recompute_context(
-                self.job.trainstep, self.executor.state, batch(), keys, summaries=plan.summaries
-            )
-        return _Observed(callbacks, batch, values, summaries if plan.summaries else None)
-
-    def _end_step(self, chunk: Chunk, observed: _Observed | None) -> None:
-        if observed is None:
-            return
-        self.events.fire(
-            "on_step_end",
-            among=observed.callbacks,
-            loss=chunk.loss,
-            grad_norm=chunk.grad_norm,
-            lr=chunk.lr,
-            metrics=named("train", chunk.row),
-            batch=observed.batch,
-            values=observed.values,
-        )
-        if observed.summaries:
-            self.reporter.write_summaries(chunk.stop, observed.summaries)
-
     def _evaluate(self) -> None:
-        """Runs the evaluators that are due. None runs twice at a step, however often asked."""
-        step, events, metrics = self.executor.step, self.events, None
-        is_asked = events.take(Request.EVALUATE)
-        for name in self.job.evaluators if is_asked else self.schedule.evaluators_at(step):
-            if name in self.progress.evaluated:
-                continue
-            self.progress.evaluated += (name,)
-            evaluator, observer = self.job.evaluators[name], self._eval_observer(name)
-            with (
-                self.clock.on("evaluation"),
-                located(f"evals.{name}"),
-                observing(evaluator, observer),
-            ):
-                self.clock.move(f"evals.{name}")  # Each has a pace of its own.
-                scalars = scalars_of(evaluator.evaluate(self.executor.state, step))
-            self.reporter.add_evaluation(name, step, scalars)
-            metrics = (metrics or {}) | named(name, scalars)
-        if metrics is not None:
-            events.fire("on_eval_end", metrics=metrics, is_training=False, batch_number=None)
-
-    def _eval_observer(self, name: str) -> Any:
-        callbacks = self.events.callbacks
-        keys = callbacks.needs(listeners := callbacks.listeners["on_eval_batch"])
-
-        def observe(number: int, batch: Batch, scalars: dict[str, float], look_up: Any) -> None:
-            self.events.fire(
-                "on_eval_batch",
-                batch_number=number,
-                is_training=False,
-                loss=scalars.get("losses/total"),
-                metrics=named(name, scalars),
-                batch=lambda: batch,
-                values=look_up(keys) if keys else None,
-            )
-
-        return observe if listeners else None
+        """Runs the evaluators that are due, or all if a callback has asked."""
+        is_asked, step = self.events.take(Request.EVALUATE), self.executor.step
+        self.observers.evaluate(
+            self.job.evaluators if is_asked else self.schedule.evaluators_at(step)
+        )
 
     def _close_step(self) -> None:
         """Evaluates. An epoch that ends here is told with its mean loss and those results."""
@@ -472,7 +389,7 @@ class Run:
         progress, back = self.progress, self.job.guard.way_back_to
         self.reporter.flush(progress.step)
         progress.callbacks = self.events.callbacks.state_dicts()
-        progress.callbacks |= self._before_step if is_before_error else {}
+        progress.callbacks |= self.observers.before_step if is_before_error else {}
         self.saver.save(
             self.executor.state,
             progress,
