@@ -9,6 +9,7 @@ _DEVIATIONS = 6
 _MOST_BY_SPREAD = 30.0  # Times the median.
 _MAD_OF_DIFFERENCES = 1.4826 / math.sqrt(2)  # Gives the deviation of normal noise.
 _HARMLESS_SHARE = 0.25  # Of the run's first level. Near zero, a high ratio is no spike.
+_FITTED = 1 / 30  # Of that level. Below it, one hard example can outweigh all the rest of a batch.
 
 
 def median(values: np.ndarray) -> float:
@@ -39,7 +40,8 @@ def spike_limit(values: np.ndarray, first: float, margin: float) -> float:
         if len(tame) > 0.9 * len(ordered):  # A bad example may have come before there were limits.
             top = _top(tame)
         by_spread = middle * math.exp(min(_spread(np.log(values)), math.log(_MOST_BY_SPREAD)))
-        return float(max(by_spread, top * (1 + margin), top + _HARMLESS_SHARE * first))
+        harmless = first * (1 if middle < _FITTED * first else _HARMLESS_SHARE)
+        return float(max(by_spread, top * (1 + margin), top + harmless))
     scale = max(abs(first), abs(top), abs(middle))  # Ratios mean nothing where the sign changes.
     return float(top + max(2 * _spread(values), 2 * margin * scale)) if scale else math.inf
 

@@ -64,6 +64,7 @@ HEALTHY = {
     "falling": noise() * (0.05 + np.exp(-STEPS / 100)),
     "heavy tails": noise(1.0) * (0.01 + np.exp(-STEPS / 100)),
     "mostly zero": np.where(STEPS < 300, 1, 0.05 * (noise() > 1.3)),
+    "a rare hard example": np.where(STEPS < 300, 1, np.where(STEPS % 400, 0.002 * noise(), 0.6)),
     "rising slowly": noise() * np.exp(STEPS / 2000),
     "through zero": noise() - STEPS / 500,
     "two kinds of batch": noise() * np.where(STEPS % 10, 1, 20),
