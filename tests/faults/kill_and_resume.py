@@ -29,6 +29,7 @@ from kauldron_lite import cli, kd, konfig
 
 CONFIG = pathlib.Path(__file__).with_name("config.py")
 STEPS_A_KILL = 100
+KILLS_A_RUN = 50  # More take further runs, since each launch reads all the logs so far.
 STEPS_TO_SPARE = 900  # So that the run cannot end before its last kill.
 
 _context = multiprocessing.get_context("forkserver")
@@ -189,8 +190,8 @@ def assert_same_run(workdir, unbroken):
 def kill_and_resume(folder, kills, seed, cache, processes=1):
     """Returns how many kills fell where. Raises if the run then differs from an unbroken one."""
     rng, places = random.Random(seed), collections.Counter()
-    length = f"--cfg.num_train_steps={kills * STEPS_A_KILL + STEPS_TO_SPARE}"
-    broken, unbroken = folder / "broken", folder / "unbroken"
+    steps, unbroken = min(kills, KILLS_A_RUN) * STEPS_A_KILL, folder / "unbroken"
+    length = f"--cfg.num_train_steps={steps + STEPS_TO_SPARE}"
 
     def start(workdir):
         return Launch(workdir, length, cache=cache, kind="troubled", processes=processes)
@@ -204,12 +205,15 @@ def kill_and_resume(folder, kills, seed, cache, processes=1):
     assert {x["by_guard"] for x in rewinds} == {False, True}
     assert not all(x["is_abandoned"] for x in refusals)
     print(f"The run has {len(refusals)} refused updates and {len(rewinds)} rewinds.", flush=True)
-    for step in sorted(rng.sample(range(kills * STEPS_A_KILL), kills)):
-        before, launch = _unfinished(broken), start(broken)
-        kill(launch, step, rng)
-        places[where_it_fell(launch, before)] += 1
-    finish(broken)
-    assert_same_run(broken, unbroken)
+    for done in range(0, kills, KILLS_A_RUN):
+        broken = folder / f"broken_{done}"
+        for step in sorted(rng.sample(range(steps), min(kills - done, KILLS_A_RUN))):
+            before, launch = _unfinished(broken), start(broken)
+            kill(launch, step, rng)
+            places[where_it_fell(launch, before)] += 1
+        finish(broken)
+        assert_same_run(broken, unbroken)
+        print(f"{places.total()} kills so far: {dict(places)}", flush=True)
     return places
 
 
