@@ -10,9 +10,9 @@ from jax.extend.core import jaxpr_as_fun
 
 from kauldron_lite.sharding import ShardingStrategy
 from kauldron_lite.step._compiler import operations
+from kauldron_lite.step._structure import LARGEST_CONSTANT, structure_of
 
-_KEPT = 64
-_LARGEST_CONSTANT = 2**16  # Elements. A program with a larger one is not worth comparing.
+_KEPT = 128  # Most programs have two keys.
 
 
 class _Specialised(NamedTuple):
@@ -62,10 +62,17 @@ class Program:
 
         run.__name__ = traced.fun_name
         jitted = jax.jit(run, keep_unused=True, **self._options)
-        if _calls_python(jaxpr) or not (digest := _digest(jitted.lower(*args))):
+        if _calls_python(jaxpr):
             return jitted
         types = jax.tree.structure(args), *jaxpr.in_avals, *jaxpr.out_avals
-        return _shelf((digest, types, self._mesh, repr(self._options))).setdefault("first", jitted)
+
+        def shelf(key: Hashable | None) -> dict[str, Any]:
+            return _shelf((key, types, self._mesh, repr(self._options))) if key else {}
+
+        # Traces that hold different Python objects, such as a policy of `remat`, may lower alike.
+        if not (alike := shelf(structure_of(jaxpr))):
+            alike["first"] = shelf(_digest(jitted.lower(*args))).setdefault("first", jitted)
+        return alike["first"]
 
 
 def _calls_python(jaxpr: Any) -> bool:
@@ -75,7 +82,7 @@ def _calls_python(jaxpr: Any) -> bool:
 def _digest(lowered: jax.stages.Lowered) -> bytes | None:
     """Identifies the code. None if it has constants that its text does not show."""
     module: Any = lowered.compiler_ir()
-    text = module.operation.get_asm(large_elements_limit=_LARGEST_CONSTANT)
+    text = module.operation.get_asm(large_elements_limit=LARGEST_CONSTANT)
     main = next(x for x in module.body if x.sym_name.value == "main")
     if "dense_resource" in text or len(main.arguments) != len(jax.tree.leaves(lowered.args_info)):
         return None

@@ -101,11 +101,12 @@ class TrainStep(Inheriting):
             settings = {"compiler_options": options, "donate_argnums": 0 if donate else ()}
             return Program(init, self.sharding, **settings)(given)
 
-        def new_state(loaded: Any) -> TrainState:
-            step = self._with(_loaded=loaded) if loaded else self
+        def new_state(given: Any) -> TrainState:
+            loaded, seed = given
+            step = copy_with(self, _loaded=loaded, _seed=seed)
             return step._init_model(spec, model_method=model_method)
 
-        state = sharded(new_state, self._load(spec, model_method), donate=True)
+        state = sharded(new_state, (self._load(spec, model_method), self._seed), donate=True)
         if not skip_transforms:
             state = self._init_transform(state)
         if self.optimizer is not None and not skip_optimizer:
@@ -228,7 +229,7 @@ class TrainStep(Inheriting):
         """New parameters and collections, still in their boxes of partitioning metadata."""
         leaves, structure = jax.tree.flatten(elem_spec)
         program = self._program(_new_variables, static_argnums=(0, 1, 2))
-        return program(tuple(leaves), structure, method)
+        return program(tuple(leaves), structure, method, self._seed)
 
     def _shardings(self, state: TrainState, elem_spec: Batch, method: str | None = None) -> Any:
         """Where each leaf of `state` belongs."""
@@ -345,6 +346,13 @@ class TrainStep(Inheriting):
         return {}
 
     @functools.cached_property
+    def _seed(self) -> Any:
+        """The seed as an argument, so that all seeds share the initialisation's program."""
+        streams = self.rng_streams
+        is_plain = type(streams) is RngStreams and type(streams.seed) is int
+        return np.uint32(streams.seed) if is_plain and 0 <= streams.seed < 2**32 else None
+
+    @functools.cached_property
     def _lifter(self) -> Lifter:
         return Lifter()
 
@@ -378,12 +386,13 @@ def _with_lifted_weights(losses: Any, lifter: Lifter, tag: str) -> Any:
 
 
 def _new_variables(
-    step: TrainStep, leaves: Sequence[Any], structure: Any, method: str | None
+    step: TrainStep, leaves: Sequence[Any], structure: Any, method: str | None, seed: Any
 ) -> tuple[Params, PyTree, Preloads]:
+    streams = step.rng_streams if seed is None else copy_with(step.rng_streams, seed=seed)
     batch = structure.unflatten([jnp.zeros(spec.shape, spec.dtype) for spec in leaves])
     context = Context(step=jnp.int32(0), batch=batch)
     with step.sharding.set_global_mesh(), set_train_property(True):
-        init = functools.partial(step._adapter.init, context, step.rng_streams.init_rngs(), method)
+        init = functools.partial(step._adapter.init, context, streams.init_rngs(), method)
         params, collections, preloads = step._unchecked(init)
     return step.precision._cast_params(params), collections, preloads
 

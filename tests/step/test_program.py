@@ -30,6 +30,43 @@ def test_functions_that_differ_in_one_element_of_a_constant(size):
         assert call(lambda i, table=table: jnp.asarray(table)[i], np.int32(size - 1)) == last
 
 
+def test_an_equal_trace_is_not_even_lowered(monkeypatch):
+    def function():
+        return lambda x: jax.lax.fori_loop(0, 2, lambda _, x: jax.nn.relu(x) * 5, x)
+
+    assert call(function(), np.float32(1)) == 25
+    monkeypatch.delattr("kauldron_lite.step._program._digest")
+    assert call(function(), np.float32(2)) == 50
+
+
+def test_functions_that_differ_in_a_sign_or_deep_inside():
+    def nested(number):
+        return lambda x: jax.lax.cond(x > 0, jax.jit(lambda x: x / number), jax.nn.relu, x)
+
+    found = [call(nested(number), np.float32(1)) for number in (0.0, -0.0, 2.0)]
+    assert found == [np.inf, -np.inf, 0.5]
+    assert [call(lambda x, n=n: x**n, np.float32(2)) for n in (2, 3)] == [4, 8]
+
+
+def test_functions_with_their_own_remat_policy_still_compile_once(compiled):
+    for _ in range(2):
+        policy = jax.checkpoint_policies.save_only_these_names("none")
+        assert call(lambda x, p=policy: jax.checkpoint(jnp.square, policy=p)(x), np.float32(3)) == 9
+    assert compiled.count("jit(<lambda>)") == 1
+
+
+def test_seeds_share_the_initialisation_and_keep_their_own_weights(compiled):
+    class Unlifted(kd.train.RngStreams):
+        """Its seed stays a constant."""
+
+    seeds = 0, 1, 2**32 - 1
+    states = [toys.trainer(seed=seed).init_state() for seed in seeds]
+    assert compiled.count("jit(init)") == 2  # The weights, and the optimizer's state.
+    for seed, state in list(zip(seeds, states, strict=True))[1:]:
+        expected = toys.trainer(seed=seed, rng_streams=Unlifted()).init_state()
+        jax.tree.map(np.testing.assert_array_equal, state.params, expected.params)
+
+
 def test_functions_that_read_different_arguments():
     x, y = np.float32(1), np.float32(2)
     assert (call(lambda x, y: -x, x, y), call(lambda x, y: -y, x, y)) == (-1, -2)
