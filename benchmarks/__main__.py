@@ -15,7 +15,7 @@ import statistics
 import subprocess
 import sys
 
-from benchmarks import lora, speed
+from benchmarks import lora, speed, sweeps
 from benchmarks.workloads import WORKLOADS, flops_per_token
 
 # For each workload, its other arms, and the least ratio of ours to each on the CPU and on a GPU.
@@ -146,9 +146,16 @@ def lora_rows(_name, device):
         yield f"{title}, on a GPU", "", "not measured on this device"
 
 
+def sweep_rows(name, _device):
+    for title, arm, figure, unit, *against in sweeps.PARTS[name](in_own_process):
+        verdict = judged(against[0] / figure, against[1]) if against else ()
+        yield title, arm, f"{figure:.4g} {unit}", "", "", *verdict
+
+
 def main():
     parts = dict.fromkeys(WORKLOADS, speed_rows) | dict.fromkeys(OTHERS, other_rows)
     parts["lora"] = lora_rows
+    parts |= dict.fromkeys(sweeps.PARTS, sweep_rows)
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
     parser.add_argument("--quick", action="store_true", help="time three rounds, and no peers")

@@ -4,12 +4,12 @@ import argparse
 from collections.abc import Callable
 from typing import Any
 
-from kauldron_lite._errors import require_count
 from kauldron_lite.cli._chat import add_chat_flags, chat
 from kauldron_lite.cli._check import add_check_flags, check
 from kauldron_lite.cli._compare import add_compare_flags, compare
-from kauldron_lite.cli._config_flags import add_config_flags, load_trainer, names, resolve_trainer
+from kauldron_lite.cli._config_flags import add_config_flags, load_trainer, names
 from kauldron_lite.cli._export import add_export_flags, export
+from kauldron_lite.cli._launch import add_launch_flags, launch
 from kauldron_lite.cli._recovery import add_replay_flags, add_rewind_flags, replay, rewind
 
 
@@ -47,26 +47,7 @@ def add_commands(commands: Any) -> None:
         help="how long to wait for the trainer; inf waits for ever (default: 3600)",
     )
 
-    launch = add("launch", _launch)
-    add_config_flags(launch, takes_point=False)
-    launch.add_argument(
-        "--sweep",
-        action="append",
-        default=[],
-        nargs="?",
-        const="",
-        metavar="A,B|PATH=[X,Y]",
-        help="the config's sweep_A() and sweep_B(), or a list of values; alone, its sweep(). "
-        "Several give every combination",
-    )
-    launch.add_argument(
-        "--num_processes", type=int, default=1, metavar="N", help="trainers on each machine"
-    )
-    launch.add_argument("--slurm", action="store_true", help="submit a job for each run")
-    launch.add_argument(
-        "--slurm_logs", default="runs/slurm", metavar="FOLDER", help="default: runs/slurm"
-    )
-    launch.add_argument("--dry_run", action="store_true", help="print the plan, and start nothing")
+    add_launch_flags(add("launch", launch))
 
 
 def _train(args: argparse.Namespace) -> None:
@@ -77,26 +58,6 @@ def _train(args: argparse.Namespace) -> None:
 def _evaluate(args: argparse.Namespace) -> None:
     """Evaluate a run's checkpoints as they appear, until its training has ended."""
     load_trainer(args).continuous_eval(args.eval_names, timeout=args.timeout)
-
-
-def _launch(args: argparse.Namespace) -> int | None:
-    """Train a run or a sweep, with its standalone evaluators beside it, here or on Slurm."""
-    import jax
-
-    from kauldron_lite import launch
-
-    require_count("--num_processes", args.num_processes)
-    jax.config.update("jax_platforms", "cpu")  # Leaves the accelerators to the children.
-    runs = launch.plan(args.cfg, args.overrides, args.sweep, resolve_trainer)
-    if args.slurm:
-        launch.submit(runs, args.num_processes, args.slurm_logs, dry_run=args.dry_run)
-    elif args.dry_run:
-        print(
-            f"{len(runs)} run(s) here, each in {args.num_processes} process(es):", *runs, sep="\n"
-        )
-    else:
-        return launch.run_here(runs, args.num_processes)
-    return None
 
 
 def _seconds(text: str) -> float | None:

@@ -20,16 +20,34 @@ def add_compare_flags(parser: argparse.ArgumentParser) -> None:
         ("--max", "for these metrics, higher is better"),
     ]:
         add(flag, action="extend", type=names, default=[], metavar="A,B", help=meaning)
+    add("--sort", metavar="METRIC[:best]", help="best first, by its final or its best value")
+    add("--top", type=int, metavar="N", help="show only the best N rows")
+    add(
+        "--over",
+        action="extend",
+        type=names,
+        default=[],
+        metavar="A,B",
+        help="average the runs that differ only in these config values, such as seed",
+    )
     parser.epilog = "A metric is named like eval/losses/total, or by a pattern like 'eval/*'."
 
 
 def compare(args: argparse.Namespace) -> None:
     """Show how runs differ: their status, config values, and final and best metrics."""
-    # Imported here so that `--help` does not wait for JAX.
-    from kauldron_lite.inspect import Comparison, print_tables, printable, to_csv, to_html
+    # Imported here so that `--help` need not wait for it.
+    from kauldron_lite.comparison import Comparison, print_tables, printable, to_csv, to_html
 
     try:
-        comparison = Comparison(args.runs, args.metrics, args.min, args.max)
+        comparison = Comparison(
+            args.runs,
+            args.metrics,
+            args.min,
+            args.max,
+            sort=args.sort,
+            top=args.top,
+            over=args.over,
+        )
         files = {args.csv: (to_csv, "utf-8-sig"), args.html: (to_html, "utf-8")}
         files.pop(None, None)
         if args.csv and args.html and args.csv.resolve() == args.html.resolve():

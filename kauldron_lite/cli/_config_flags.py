@@ -67,15 +67,20 @@ def split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
 
 def load_trainer(args: argparse.Namespace) -> "Trainer":
     """Joins any other processes, and resolves the config that the flags describe."""
-    _import_the_trainer()  # Only now, so that `--help` does not wait for JAX.
+    prepare_to_train()
     from kauldron_lite import konfig, sharding
 
-    _cache_compilations()
     sharding.initialize_from_environment()
     return resolve_trainer(konfig.ConfigFile(args.cfg), args.sweep_point, args.overrides)
 
 
-def _import_the_trainer() -> None:
+def prepare_to_train() -> None:
+    """Called only now, so that `--help` does not wait for JAX."""
+    import_the_trainer()
+    _cache_compilations()
+
+
+def import_the_trainer() -> None:
     """Spares the garbage collector its passes over modules, which live as long as the process."""
     if "jax" not in sys.modules and gc.isenabled():
         gc.disable()

@@ -5,7 +5,7 @@ import errno
 import io
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from kauldron_lite import __version__, compat
 from kauldron_lite._errors import UserError
@@ -22,26 +22,35 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     A `UserError`, or a full or failing store, is printed in a few lines. Others keep a traceback.
     """
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # A pipe on Windows lacks most letters.
+    return exit_status(lambda: _run(sys.argv[1:] if argv is None else argv))
+
+
+def _run(argv: Sequence[str]) -> int | None:
     parser = argparse.ArgumentParser(
         prog="kauldron-lite", description="Trains and evaluates JAX models.", allow_abbrev=False
     )
     parser.add_argument("--version", action="version", version=__version__)
     add_commands(parser.add_subparsers(title="commands", metavar="COMMAND", required=True))
+    flags, overrides = split_overrides(argv)
+    args, unknown = parser.parse_known_args(flags, argparse.Namespace(overrides=overrides))
+    if "cfg" not in args:
+        unknown += [f"--cfg.{path}" for path in overrides]
+    if unknown:
+        raise UserError(
+            f"Unknown arguments: {' '.join(unknown)}. See --help. "
+            "A field of the config is set with --cfg.NAME=VALUE."
+        )
+    if getattr(args, "compat", False):
+        compat.install()
+    return args.run(args)
+
+
+def exit_status(command: Callable[[], int | None]) -> int:
+    """Runs a command, and prints a user's mistake with no traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A pipe on Windows lacks most letters.
     try:
-        flags, overrides = split_overrides(sys.argv[1:] if argv is None else argv)
-        args, unknown = parser.parse_known_args(flags, argparse.Namespace(overrides=overrides))
-        if "cfg" not in args:
-            unknown += [f"--cfg.{path}" for path in overrides]
-        if unknown:
-            raise UserError(
-                f"Unknown arguments: {' '.join(unknown)}. See --help. "
-                "A field of the config is set with --cfg.NAME=VALUE."
-            )
-        if getattr(args, "compat", False):
-            compat.install()
-        return args.run(args) or 0
+        return command() or 0
     except (UserError, OSError) as error:
         if not isinstance(error, UserError) and error.errno not in _DISK_ERRORS:
             raise

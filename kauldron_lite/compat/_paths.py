@@ -19,8 +19,8 @@ _PACKAGES = {
     for name in (
         *("callbacks", "checkpoints", "contrib", "contrib.knnx", "contrib.nn", "contrib.train"),
         *("data", "data.py", "ebm", "evals", "export", "hooks", "inspect", "konfig", "kontext"),
-        *("ktyping", "kxm", "losses", "metrics", "optim", "random", "sharding", "summaries"),
-        *("train", "typing", "utils.config_util"),
+        *("ktyping", "kxm", "launch", "losses", "metrics", "optim", "random", "sharding"),
+        *("summaries", "train", "typing", "utils.config_util"),
     )
 } | {"modules": "nn"}
 

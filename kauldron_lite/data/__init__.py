@@ -16,6 +16,7 @@ from kauldron_lite.data._dataset import IterableDataset
 from kauldron_lite.data._dataset import known_length as known_length
 from kauldron_lite.data._in_memory import InMemoryPipeline
 from kauldron_lite.data._iterable import IterablePipeline
+from kauldron_lite.data._kept import KeptData as KeptData
 from kauldron_lite.data._on_policy import OnPolicyPipeline
 from kauldron_lite.data._on_policy import drawn_spec as drawn_spec
 from kauldron_lite.data._pipeline import Pipeline

@@ -15,6 +15,7 @@ from kauldron_lite.data._classes import Classes, classes_of
 from kauldron_lite.data._cursor import Epochs
 from kauldron_lite.data._dataset import Derived, IterableDataset
 from kauldron_lite.data._examples import field_of
+from kauldron_lite.data._kept import load_or_reuse
 from kauldron_lite.data._pipeline import EpochPipeline
 from kauldron_lite.data._sampling import Sampling
 from kauldron_lite.data._transforms._apply import apply_transforms, split_at_random
@@ -30,12 +31,17 @@ class _Loaded:
 
     @functools.cached_property
     def columns(self) -> Any:
+        recipe = self.loader, self.at_load, bool(self.per_batch)
+        columns, self.classes = load_or_reuse(recipe, self._load)
+        return columns
+
+    def _load(self) -> tuple[Any, Classes]:
         columns = as_columns(self.loader())
-        self.classes = classes_of(self.loader)  # Now, while they are those of these columns.
+        classes = classes_of(self.loader)  # Now, while they are those of these columns.
         if count_rows(columns) == 0:
             raise UserError(f"The loader {self.loader!r} returned no examples.")
         columns = apply_transforms(self.at_load, columns)
-        return columns if self.per_batch else as_batch(columns)
+        return columns if self.per_batch else as_batch(columns), classes
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)

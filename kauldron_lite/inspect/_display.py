@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 def new_table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> "DataFrame":
     """A DataFrame that prints in full."""
-    from kauldron_lite.inspect._table import Table
+    from kauldron_lite._dataframe import Table
 
     return Table(list(rows), columns=list(columns))
 

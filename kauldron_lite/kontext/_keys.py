@@ -9,8 +9,6 @@ import typing
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any, TypeAlias, TypeVar
 
-import jax
-
 from kauldron_lite._errors import UserError
 from kauldron_lite.kontext._path import Path
 from kauldron_lite.kontext._trees import get_by_path
@@ -77,6 +75,8 @@ def resolve_from_keypaths(context: Any, key_paths: Any) -> Any:
 
 
 def _resolve(context: Any, paths: Any, owner: tuple[str, ...]) -> Any:
+    import jax  # Only here, so that a config can be read without it.
+
     def value_of(keys: Any, path: Any) -> Any:
         place = str(Path(*owner, *Path.from_jax_path(keys).parts)) or "The key"
         if isinstance(path, str) and path == REQUIRED:

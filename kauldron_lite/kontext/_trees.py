@@ -2,10 +2,10 @@
 
 import dataclasses
 import difflib
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import jax
 import numpy as np
 
 from kauldron_lite._errors import UserError, suggest
@@ -86,6 +86,7 @@ def flatten_with_path(
     >>> flatten_with_path({"a": [1, {"b": 2}]}, prefix="x")
     {'x.a[0]': 1, 'x.a[1].b': 2}
     """
+    import jax  # Only here, so that a config can be read without it.
 
     def leaves(tree: Any, above: _Parts) -> Iterator[tuple[_Parts, Any]]:
         for keys, leaf in jax.tree.leaves_with_path(tree, is_leaf=is_leaf):
@@ -129,7 +130,8 @@ def _child(node: Any, part: Any) -> Any:
             if not (part.isdecimal() and isinstance(node, list | tuple)):
                 return getattr(node, part, _MISSING)
             part = int(part)
-        if isinstance(node, jax.Array) and all(isinstance(size, int) for size in node.shape):
+        is_jax = (jax := sys.modules.get("jax")) and isinstance(node, jax.Array)
+        if is_jax and all(isinstance(size, int) for size in node.shape):
             np.broadcast_to(0, node.shape)[part]  # JAX would clamp an index that is out of range.
         return node[part]
     except (LookupError, TypeError):

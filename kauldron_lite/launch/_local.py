@@ -17,21 +17,6 @@ _POLL_SECONDS = 0.1
 _COUNT_DEVICES = "import jax; print(jax.default_backend(), jax.local_device_count())"
 
 
-def run_here(runs: Sequence[Run], num_processes: int) -> int:
-    """Carries out one run after another, also after a failure. Returns an exit status."""
-    failed = []
-    with noting_signals() as signals:
-        for number, run in enumerate(runs, 1):
-            print(f"Run {number} of {len(runs)}: {run.workdir}", flush=True)
-            if not supervise(run, num_processes, signals):
-                failed.append(f"  {run.workdir}")
-            if signals:
-                return 128 + signals[0]
-    if failed:
-        print(f"{len(failed)} of {len(runs)} runs failed:", *failed, sep="\n", file=sys.stderr)
-    return 1 if failed else 0
-
-
 @contextlib.contextmanager
 def noting_signals() -> Iterator[list[int]]:
     """A list that gains each Ctrl-C and SIGTERM. Closing the terminal counts as a SIGTERM."""
@@ -53,9 +38,9 @@ def supervise(
 
     With a `coordinator`, the machine is number `node` of the job's nodes.
     """
-    env = os.environ | {name: str(value) for name, value in run.job.env_vars.items()}
+    env = run.env
     shares = _shares(env, num_processes, node, run.job.nodes if coordinator else 1, coordinator)
-    marker, children = run.workdir / "train_complete.txt", _Children(signals)
+    marker, children = run.workdir / "train_complete.txt", Children(signals)
     trainers = [children.start(run.train, env | share) for share in shares]
 
     def has_failed() -> bool:
@@ -83,16 +68,20 @@ def supervise(
     return is_whole and not any(child.returncode for child in judged)
 
 
-class _Children:
+class Children:
     """Processes that get each of `signals` once."""
 
     def __init__(self, signals: list[int]) -> None:
         self.all: list[subprocess.Popen[bytes]] = []
         self._signals, self._num_sent = signals, 0
 
-    def start(self, command: list[str], env: dict[str, str]) -> subprocess.Popen[bytes]:
+    def start(
+        self, command: list[str], env: dict[str, str], pass_fds: Sequence[int] = ()
+    ) -> subprocess.Popen[bytes]:
         # In a session of its own, a child does not also get the terminal's Ctrl-C.
-        self.all.append(subprocess.Popen(command, env=env, start_new_session=True))
+        self.all.append(
+            subprocess.Popen(command, env=env, start_new_session=True, pass_fds=pass_fds)
+        )
         return self.all[-1]
 
     def send(self, number: int) -> None:
@@ -100,12 +89,14 @@ class _Children:
             for child in self.all:
                 child.send_signal(number)
 
-    def wait_until(self, holds: Callable[[], bool]) -> None:
+    def wait_until(
+        self, holds: Callable[[], bool], pause: Callable[[float], object] = time.sleep
+    ) -> None:
         while not holds():
             for number in self._signals[self._num_sent :]:
                 self.send(number)
                 self._num_sent += 1
-            time.sleep(_POLL_SECONDS)
+            pause(_POLL_SECONDS)
 
 
 def _beside_the_trainer(env: dict[str, str]) -> dict[str, str]:
@@ -134,6 +125,16 @@ def _shares(
     return shares
 
 
+def count_devices(env: dict[str, str]) -> tuple[str, int]:
+    """The platform that JAX chooses under these variables, and how many devices it has."""
+    command = [sys.executable, "-c", _COUNT_DEVICES]
+    probe = subprocess.run(command, env=env, capture_output=True, text=True, start_new_session=True)
+    if probe.returncode:
+        raise UserError(f"JAX cannot count the devices:\n{probe.stderr.strip()}")
+    platform, found = probe.stdout.split()[-2:]
+    return platform, int(found)
+
+
 def _share_devices(env: dict[str, str], count: int) -> list[dict[str, str]]:
     """Divides this machine's devices between `count` trainers."""
     if takes_tpu(env):
@@ -143,12 +144,8 @@ def _share_devices(env: dict[str, str], count: int) -> list[dict[str, str]]:
                 "machine. Leave out --num_processes, or set JAX_PLATFORMS=cpu."
             )
         return [{}]
-    command = [sys.executable, "-c", _COUNT_DEVICES]
-    probe = subprocess.run(command, env=env, capture_output=True, text=True, start_new_session=True)
-    if probe.returncode:
-        raise UserError(f"JAX cannot count the devices:\n{probe.stderr.strip()}")
-    platform, found = probe.stdout.split()[-2:]
-    each, rest = divmod(max(int(found), count if platform == "cpu" else 0), count)
+    platform, found = count_devices(env)
+    each, rest = divmod(max(found, count if platform == "cpu" else 0), count)
     if rest:
         raise UserError(f"{count} processes cannot share {found} {platform} device(s) evenly.")
     if platform == "cpu":

@@ -13,17 +13,22 @@ from kauldron_lite.konfig import ConfigDict, ConfigFile, FlagText
 Point = dict[str, Any]
 """Values by their paths in the config."""
 
-_MAX_POINTS = 10_000
+MAX_POINTS = 10_000
 _MAX_NAME = 100
 
 
-def points_of(file: ConfigFile, sweeps: Sequence[str]) -> dict[str, Point]:
-    """Every combination of the sweeps, by name. Each is `PATH=[A, B]`, or names of functions."""
+def points_of(file: ConfigFile, sweeps: Sequence[str]) -> list[Point]:
+    """Every combination of the sweeps. Each is `PATH=[A, B]`, or names of functions."""
     axes: list[Iterable[Any]] = []
     for sweep in sweeps:
-        axes += [_listed(sweep)] if "=" in sweep else _from_functions(file, sweep)
+        axes += [listed(sweep)] if "=" in sweep else _from_functions(file, sweep)
+    return combinations(axes)
+
+
+def combinations(axes: Sequence[Iterable[Any]]) -> list[Point]:
+    """Each point that takes one dict of values from every axis."""
     points: dict[str, Point] = {}
-    for parts in itertools.product(*(itertools.islice(axis, _MAX_POINTS + 1) for axis in axes)):
+    for parts in itertools.product(*(itertools.islice(axis, MAX_POINTS + 1) for axis in axes)):
         point: Point = {}
         for part in parts:
             if not (isinstance(part, Mapping) and all(isinstance(path, str) for path in part)):
@@ -34,11 +39,11 @@ def points_of(file: ConfigFile, sweeps: Sequence[str]) -> dict[str, Point]:
         if (name := name_of(point)) in points:
             raise UserError(f"The sweep has the point {name} twice.")
         points[name] = point
-        if len(points) > _MAX_POINTS:
-            raise UserError(f"The sweep has more than {_MAX_POINTS} points.")
+        if len(points) > MAX_POINTS:
+            raise UserError(f"The sweep has more than {MAX_POINTS} points.")
     if not points:
         raise UserError("The sweep has no points: one of its lists or functions is empty.")
-    return points
+    return list(points.values())
 
 
 def name_of(point: Point) -> str:
@@ -55,6 +60,18 @@ def name_of(point: Point) -> str:
     label = re.sub(rf"^({WINDOWS_DEVICE})\.", r"\1-", label)
     name = re.sub(r"[^A-Za-z0-9_.=,+-]+|\.$", "_", label)[:_MAX_NAME]
     return name if name == label.lower() else f"{name}~{digest(ConfigDict(point).to_json())}"
+
+
+def to_json(values: Point) -> str:
+    """Refuses values that JSON could only describe."""
+    text = ConfigDict(values).to_json(indent=None)
+    if '{"__description__":' in text:
+        raise UserError(
+            "A sweep's values name folders and go to other processes, so they cannot be lambdas, "
+            "arrays or classes of the config file. Let ConfigArgs choose those, and sweep "
+            "'__args__.NAME'."
+        )
+    return text
 
 
 def digest(text: str) -> str:
@@ -85,7 +102,7 @@ def _from_functions(file: ConfigFile, names: str) -> list[Iterable[Any]]:
     return axes
 
 
-def _listed(sweep: str) -> list[Point]:
+def listed(sweep: str) -> list[Point]:
     """An item that is not in quotes is read as the value of a `--cfg` flag is."""
     path, _, text = (part.strip() for part in sweep.partition("="))
     try:
@@ -93,7 +110,7 @@ def _listed(sweep: str) -> list[Point]:
     except (SyntaxError, ValueError):
         node = None
     if not isinstance(node, ast.List):
-        raise UserError(f"Cannot read --sweep={sweep}. Write a list, as in --sweep='seed=[0, 1]'.")
+        raise UserError(f"Cannot read {sweep}. Write a list, as in 'seed=[0, 1]'.")
     return [
         {path: item.value}
         if isinstance(item, ast.Constant) and isinstance(item.value, str)

@@ -88,11 +88,3 @@ class Record:
             "is_rewinding": self.is_rewinding,
         }
         workdir.write(_FILE, json.dumps(saved, indent=2))
-
-
-def describe_rewind(rewind: Rewind) -> str:
-    """A sentence or two."""
-    words = f"Rewound from step {rewind.from_step} to step {rewind.step}"
-    if count := rewind.skip_batches:
-        words += f", passing over batches {rewind.first_batch} to {rewind.first_batch + count - 1}"
-    return f"{words}. {rewind.reason}"

@@ -12,11 +12,12 @@ from collections.abc import Callable
 
 from kauldron_lite._errors import UserError, require_count
 from kauldron_lite._paths import as_path
+from kauldron_lite._run_files import describe_rewind
 from kauldron_lite.callbacks import Rewind
 from kauldron_lite.checkpoints import discard_after, prepare_abandoned_folder, usable_step
 from kauldron_lite.data import Stream
 from kauldron_lite.loop._job import Job, require_enough_data
-from kauldron_lite.loop._record import Record, describe_rewind
+from kauldron_lite.loop._record import Record
 from kauldron_lite.loop._start import saved_progress
 from kauldron_lite.loop._workdir import Workdir
 from kauldron_lite.sharding import barrier, exchange_bytes, is_primary

@@ -4,7 +4,6 @@ import contextlib
 import json
 import logging
 import os
-import re
 import socket
 import threading
 import time
@@ -13,13 +12,13 @@ from typing import Any
 
 import filelock
 import jax
-import psutil
 from etils import epath
 
 from kauldron_lite import konfig
 from kauldron_lite._errors import UserError
 from kauldron_lite._files import replace_file
 from kauldron_lite._paths import as_workdir, is_remote
+from kauldron_lite._run_files import RunFiles
 from kauldron_lite.data import Classes
 from kauldron_lite.sharding import is_primary
 
@@ -28,40 +27,14 @@ _HEARTBEAT_SECONDS = 10
 _CLASSES = "batch_classes.json"
 _STARTS = "starts.json"
 
-DESCRIPTION_MARK = "is_description"  # In the `config.json` of a trainer that was built in Python.
-# Where a description now has a plain value, format 1 had this text.
-_FORMAT_1_TEXTS = {
-    r'"precision": "Precision\(compute_dtype=\'(\w+)\', param_dtype=None, '
-    r'initial_loss_scale=32768\.0, growth_interval=2000\)"': r'"precision": "\1"',
-    r'(?s)("seed": (\d+),.*"rng_streams": )"RngStreams\(stream_overwrites=\(\), seed=\2\)"': (
-        r"\1null"
-    ),
-}
 
-
-class Workdir:
+class Workdir(RunFiles):
     """A run's folder, or None for a run that writes nothing. Only the first process writes."""
 
     def __init__(self, path: epath.Path | None) -> None:
-        self.path = path
+        super().__init__(path)
         self._lock: Any = None
         self._status_lock = threading.Lock()  # Several threads write it, through one draft.
-
-    def read(self, name: str) -> str | None:
-        """The text of a file, if it exists."""
-        if self.path is None:
-            return None
-        try:
-            return (self.path / name).read_bytes().decode(errors="replace")
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-
-    def read_json(self, name: str) -> Any:
-        """The value in a file, or None if it does not exist."""
-        try:
-            return json.loads(self.read(name) or "null")
-        except ValueError as error:
-            raise UserError(f"{self.path}/{name} is not JSON: {error}") from None
 
     def write(self, name: str, text: str) -> None:
         """Replaces a file in one move, so that nobody reads half of it."""
@@ -113,13 +86,6 @@ class Workdir:
         if self._lock:
             self._lock.release()
             self._lock = None
-
-    def config(self) -> str | None:
-        """The text of `config.json`, in today's format."""
-        text = self.read("config.json")
-        for pattern, replacement in _FORMAT_1_TEXTS.items():
-            text = text and re.sub(pattern, replacement, text)
-        return text
 
     def announce_changes(self, config: str) -> bool:
         """Prints how `config` differs from a valid `config.json`, and returns whether it does."""
@@ -175,29 +141,6 @@ class Workdir:
         """Tells watching jobs that training goes on from `step`. Later checkpoints must be gone."""
         self.write(_STARTS, json.dumps([*self.starts(), step]))
 
-    @property
-    def is_complete(self) -> bool:
-        """Whether training has come to its end and saved it."""
-        return self.read("train_complete.txt") is not None
-
-    def status(self) -> dict[str, Any] | None:
-        """What `status.json` says. Nothing rests on it, so a damaged one counts as none."""
-        try:
-            status = self.read_json("status.json")
-        except UserError:
-            return None
-        kinds: dict[str, Any] = {
-            "state": str,
-            "step": int,
-            "host": str,
-            "pid": int,
-            "updated": int | float,
-        }
-        is_whole = isinstance(status, dict) and all(
-            isinstance(status.get(key), kind) for key, kind in kinds.items()
-        )
-        return status if is_whole else None
-
     def write_status(self, state: str, **facts: Any) -> None:
         """Writes `status.json`."""
         me = {"host": socket.gethostname(), "pid": os.getpid(), "updated": time.time()}
@@ -229,15 +172,3 @@ class Workdir:
             yield
         except OSError as error:
             raise UserError(f"Cannot write to the workdir {self.path}: {error}") from error
-
-
-def runs_here(status: Any) -> bool:
-    """Whether the trainer that wrote `status` is a live process on this machine."""
-    if not status or status["state"] != "running" or status["host"] != socket.gethostname():
-        return False
-    try:
-        process = psutil.Process(status["pid"])
-        is_newer = process.create_time() > status["updated"] + 2  # Its number was reused.
-        return not is_newer and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False

@@ -31,7 +31,7 @@ def _key(value: Any, seen: dict[int, Hashable]) -> Hashable:
         return type(value), *(_key(item, seen) for item in value)
     if isinstance(value, float | np.generic | np.ndarray):  # To Python, -0.0 equals 0.0.
         return _constant(value)
-    return type(value), value
+    return type(value), value  # type: ignore[return-value]
 
 
 def _operations(jaxpr: Any, seen: dict[int, Hashable]) -> Hashable:

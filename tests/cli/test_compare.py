@@ -14,7 +14,7 @@ import time
 import pytest
 
 from kauldron_lite import cli, konfig
-from kauldron_lite.inspect._comparison import Curve
+from kauldron_lite.comparison._run import Curve
 from tests import toys
 from tests.inspect.test_runs import log
 
@@ -130,7 +130,8 @@ def test_final_and_best_of_runs_in_progress(capsys):
     assert table["eval/losses/total:min_step"] == [20, "", ""]
     assert table["eval/metrics/own:final"] == [7, "", ""]
     out = capsys.readouterr().out
-    assert re.search(r"\na +nan +-1.5 @20 +7 @10", out)
+    assert re.search(r"\na +failed +50 +nan +-1.5 @20 +7 @10", out)
+    assert "a: It diverged: eval/losses/total ended as nan." in out
     assert "Nothing in a metrics.jsonl yet: c." in out
 
 
@@ -192,6 +193,67 @@ def test_a_narrow_terminal_loses_nothing(capsys, monkeypatch):
     assert "hidden" not in tables
 
 
+def make_sweep():
+    """Rate 3 has the lowest losses, but a seed of it has failed. Rate 4 was pruned."""
+    losses = {
+        1: [[9, 4], [9, 6], [1, 8]],
+        2: [[9, 3], [9, 2], [9, 4]],
+        3: [[9, 1], [0]],
+        4: [[1.5]],
+    }
+    ends = {(3, 1): {"state": "error", "error": "NaN"}, (4, 0): {"state": "stopped"}}
+    for lr, curves in losses.items():
+        for seed, curve in enumerate(curves):
+            metrics = {"losses/total": curve} | {f"metrics/m{i}": [i] for i in range(20)}
+            fields = {
+                "seed": seed,
+                "aux": {"lr": lr, "data_seed": seed},
+                "optimizer": optax.sgd(lr),
+            }
+            make_run(f"s/lr={lr},seed={seed}", metrics, ends.get((lr, seed)), **fields)
+    pathlib.Path("s/lr=4,seed=0/pruned.txt").touch()
+
+
+def test_one_row_a_run_with_the_best_first(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    make_sweep()
+    table = compare("s", "--sort=eval/losses/total")
+    assert table["eval/losses/total:final"] == [1, 2, 3, 4, 4, 6, 8, 1.5, 0]
+    assert table["status"] == ["finished"] * 7 + ["pruned", "failed"]
+    printed, notes = capsys.readouterr().out.split("\n\n")
+    assert len(printed.partition("─\n")[2].splitlines()) == 9
+    assert "optimizer" not in printed and "The same as cfg.aux.lr in every run: cfg.opt" in notes
+    assert "7 finished, 1 failed, 1 pruned" in notes and "The best is s/lr=3,seed=0" in notes
+    top = compare("s", "--sort=*/total:best", "--top=2")
+    assert top["run"] == ["lr=1,seed=2", "lr=3,seed=0"]
+    assert compare("s", "--max=*/total", "--top=1")["eval/losses/total:final"] == [8]
+
+
+def test_the_mean_deviation_and_count_over_seeds(capsys):
+    make_sweep()
+    table = compare("s", "--over=seed", "--sort=eval/losses/total")
+    assert settings(table) == {"cfg.aux.lr": [2, 1, 4, 3], "cfg.optimizer[0]": [2, 1, 4, 3]}
+    assert table["status"] == ["finished", "finished", "pruned", "'1 finished, 1 failed"]
+    assert [table[f"eval/losses/total:final_{x}"] for x in ("mean", "std", "count")] == [
+        [3, 6, "", 1],
+        [1, 2, "", ""],
+        [3, 3, 0, 1],
+    ]
+    out = capsys.readouterr().out
+    assert re.search(r"\nfinished +20 +3 +2 +3 ±1 ", out) and "The best is aux.lr=2" in out
+
+
+def test_it_does_not_import_jax(request):
+    make_sweep()
+    rewind = {"step": 1, "from_step": 2, "skip_batches": 0, "reason": "Asked."}
+    record = {"refusals": [], "rewinds": [rewind], "is_rewinding": False}
+    pathlib.Path("s/lr=1,seed=0/recovery.json").write_text(json.dumps(record))
+    code = "import sys; sys.modules['jax'] = None; from kauldron_lite import cli; exit(cli.main())"
+    command = [sys.executable, "-c", code, "compare", "s", "--html=a.html", "--csv=a.csv"]
+    env = os.environ | {"PYTHONPATH": str(request.config.rootpath)}
+    assert b"Rewound from step 2" in subprocess.check_output(command, env=env)
+
+
 def test_text_stays_text(capsys):
     make_run("=1+1", {"[red]\x1b[2J": [-2.5]}, {"state": "error", "error": "[/b]\a"}, aux=MARKUP)
     make_run("007", aux="-1")
@@ -212,13 +274,18 @@ def test_text_stays_text(capsys):
         (["runs/a/eval"], "is not a run"),
         (["runs", "--max=eval/losses/totl"], "matches no metric. Did you mean 'eval/losses/total'"),
         (["runs", "--max=*", "--min=eval/*"], "Both --min and --max"),
+        (["runs", "--sort=eval/losses/totl"], "matches no metric"),
+        (["runs", "--sort=*"], "matches several"),
+        (["runs", "--sort=*/own"], "Add --min=eval/own or --max"),
+        (["runs", "--top=0"], "--top must be"),
+        (["runs", "--over=sead"], "Did you mean 'seed'"),
         (["runs", "--csv=runs/a/config.json"], "inside the run a"),
         (["runs", "--html=no/out.html"], "No such file.*out.html"),
         (["runs", "--html=out", "--csv=./out"], "both out"),
     ],
 )
 def test_mistakes(args, complaint, capsys):
-    make_run("runs/a", {"losses/total": [1]})
+    make_run("runs/a", {"losses/total": [1], "own": [1]})
     before = snapshot(".")
     assert cli.main(["compare", *args]) == 1
     assert re.search(complaint, capsys.readouterr().err)
@@ -254,14 +321,18 @@ VISIT = """<script>
 const all = (css, read = (x) => x.textContent) => [...document.querySelectorAll(css)].map(read);
 const look = () => ({
   rows: all("tbody tr", (row) => [...row.cells].map((cell) => cell.textContent)),
-  best: all(".bold"), titles: all("figure b"), notes: all("li"), images: all("img"),
-  paths: all("figure:first-child path", (path) => path.getAttribute("d")),
+  best: all(".bold"), titles: all("#charts b"), notes: all("li"), images: all("img"),
+  paths: all("#charts figure:first-child path", (path) => path.getAttribute("d")),
+  effects: all("#effects figure:first-child path", (path) => path.getAttribute("d")),
+  bands: all("#charts figure:first-child polygon", (band) => band.getAttribute("points")),
 });
 const seen = look();
-document.querySelectorAll("th")[5].click();
+document.querySelectorAll("th")[6].click();
 document.querySelector("label[data-run] input").click();
 const pre = document.body.appendChild(document.createElement("pre"));
-pre.textContent = JSON.stringify([seen, look()]);
+const clicked = look();
+document.querySelector("#over").click();
+pre.textContent = JSON.stringify([seen, clicked, look()]);
 </script>"""
 
 
@@ -269,10 +340,15 @@ def test_the_page_in_a_browser(tmp_path):
     if not (chromium := shutil.which("chromium")):
         pytest.skip("Chromium is not installed.")
     make_run(
-        "a", {"losses/total": [5, 3, math.nan]}, {"state": "error", "error": MARKUP}, aux="<b>"
+        "a",
+        {"losses/total": [5, 3, math.nan]},
+        {"state": "error", "error": MARKUP},
+        aux="<b>",
+        seed=0,
     )
-    make_run("b&lt;", {"losses/total": [4, 1, 2], MARKUP: [-1]}, aux=-1)
-    compare("a", "b&lt;", "--html=page.html", "--metrics=*/total,eval/<*")
+    make_run("b&lt;", {"losses/total": [4, 1, 2], MARKUP: [-1]}, aux=-1, seed=0)
+    make_run("c", {"losses/total": [4, 2, 4]}, aux=-1, seed=1)
+    compare("a", "b&lt;", "c", "--html=page.html", "--metrics=*/total,eval/<*")
     with open("page.html", "a", encoding="utf-8") as page:
         page.write(VISIT)
     command = [
@@ -283,16 +359,25 @@ def test_the_page_in_a_browser(tmp_path):
         (tmp_path / "page.html").as_uri(),
     ]
     dom = subprocess.run(command, capture_output=True, check=True, encoding="utf-8", timeout=300)
-    first, second = json.loads(html.unescape(re.search("<pre>(.*)</pre>", dom.stdout)[1]))
+    first, second, averaged = json.loads(html.unescape(re.search("<pre>(.*)</pre>", dom.stdout)[1]))
 
     assert first["rows"] == [
-        ["a", "failed", "30", "'<b>'", "nan", "3 @20", ""],
-        ["b&lt;", "finished", "30", "-1", "2", "1 @20", "-1 @10"],
+        ["a", "failed", "30", "'<b>'", "0", "nan", "3 @20", ""],
+        ["b&lt;", "finished", "30", "-1", "0", "2", "1 @20", "-1 @10"],
+        ["c", "finished", "30", "-1", "1", "4", "2 @20", ""],
     ]
-    assert (first["best"], first["images"]) == (["1"], [])
+    assert (first["best"], first["images"]) == (["2", "1"], [])
     assert first["titles"] == ["eval/losses/total", f"eval/{MARKUP}"]
     assert first["notes"][0] == f"a: {MARKUP}"
     # Steps 10 to 30 span x from 58 to 420, and losses 5 to 1 span y from 10 to 220.
-    assert first["paths"] == ["M58,10L239,115M416,6l8,8m0,-8l-8,8", "M58,62.5L239,220L420,167.5"]
-    assert second["rows"] == first["rows"][::-1]
-    assert second["paths"] == ["M58,10L239,220L420,150"]
+    assert first["paths"][:2] == [
+        "M58,10L239,115M416,6l8,8m0,-8l-8,8",
+        "M58,62.5L239,220L420,167.5",
+    ]
+    # Against `aux`: the failed run is a cross on the worse edge, and 2 and 4 span the axis.
+    starts = [path.partition("M")[2].partition("M")[0] for path in first["effects"]]
+    assert starts == ["317.5,2l8,8m0,-8l-8,8", "156.5,220V220", "156.5,10V10"]
+    assert second["rows"] == [*first["rows"][1:], first["rows"][0]]
+    assert second["paths"][0] == "M58,10L239,220L420,150"
+    assert averaged["rows"][1][:7] == ["aux=-1", "finished", "30", "2", "-1", "3 ±1.4", "1.5 ±0.71"]
+    assert averaged["bands"] == ["58,10 239,220 420,150 420,10 239,150 58,10"]

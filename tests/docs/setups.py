@@ -98,6 +98,13 @@ def large_data(page, monkeypatch):
 def launching(page, monkeypatch):
     inside_a_config(page, digits())
     yield
+
+
+def sweeps(page, monkeypatch):
+    inside_a_config(page, digits())
+    page.cfg.model.layers = [nn.Dense(10)]
+    yield
+    assert page.table["status"].tolist() == ["finished"] * 4
     for point in [*page.sweep(), *page.sweep_optimizer()]:
         konfig.resolve(digits(**point))
 

@@ -12,7 +12,7 @@ import pytest
 
 from kauldron_lite import kd
 from kauldron_lite._errors import UserError
-from kauldron_lite.inspect import _runs
+from kauldron_lite.comparison import _reading
 from kauldron_lite.loop import Patience, _watchdog
 from kauldron_lite.loop._clock import Clock
 from tests import toys
@@ -60,7 +60,7 @@ def test_a_wait_for_data_is_told_and_saved_and_changes_nothing(tmp_path, capsys,
     def stall():
         wait_until((tmp_path / "checkpoints/ckpt_7").exists)
         assert "waiting for the data" in complaint(tmp_path)
-        assert _runs.read_status(tmp_path)[:2] == ("stalled", 7)
+        assert _reading.read_status(tmp_path)[:2] == ("stalled", 7)
 
     assert stalling(tmp_path, stall, lookahead).train()[0].params["w"] == 1 - sum(range(10))
     assert "in stall\n" in capsys.readouterr().out and not complaint(tmp_path)
@@ -137,4 +137,4 @@ def test_two_processes_heal_alike_and_name_one_that_hangs(tmp_path):
     assert "`batch.x` was already not finite" in found[0]["error"]
     assert "waiting for process 1, which is waiting for a callback" in outputs[0]
     assert statuses[0] == 75 and statuses[1]
-    assert _runs.read_status(tmp_path / "hung")[0] == "stalled"
+    assert _reading.read_status(tmp_path / "hung")[0] == "stalled"

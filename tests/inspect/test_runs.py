@@ -3,8 +3,8 @@ import math
 import pytest
 
 from kauldron_lite._errors import UserError
-from kauldron_lite.inspect import _runs
-from kauldron_lite.inspect._runs import read_metrics
+from kauldron_lite.comparison import _reading
+from kauldron_lite.inspect import read_metrics
 from kauldron_lite.writers import JsonlWriter
 
 
@@ -94,5 +94,5 @@ def test_a_live_run_may_delete_a_checkpoint_during_the_search(run, monkeypatch):
         return folder.name
 
     (run / "checkpoints/ckpt_1").mkdir(parents=True)
-    monkeypatch.setattr(_runs, "_by_number", delete_once_listed)
-    assert list(_runs.find_runs([str(run)])) == ["run"]
+    monkeypatch.setattr(_reading, "_by_number", delete_once_listed)
+    assert list(_reading.find_runs([str(run)])) == ["run"]

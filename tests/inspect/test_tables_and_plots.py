@@ -142,7 +142,7 @@ def test_trainer_info_in_a_notebook(monkeypatch):
 
 
 def test_without_the_extra(monkeypatch):
-    monkeypatch.delitem(sys.modules, "kauldron_lite.inspect._table", raising=False)
+    monkeypatch.delitem(sys.modules, "kauldron_lite._dataframe", raising=False)
     for name in "pandas", "matplotlib.pyplot":
         monkeypatch.setitem(sys.modules, name, None)
     with pytest.raises(UserError, match=r"'pandas'.*\[notebook\]"):

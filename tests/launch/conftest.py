@@ -7,9 +7,9 @@ from kauldron_lite import kxm
 from kauldron_lite.launch._plan import Run
 
 CONFIG = """
-import dataclasses
+import dataclasses, os, pathlib, signal
 import numpy as np
-from kauldron_lite import konfig
+from kauldron_lite import callbacks, konfig
 
 with konfig.imports():
     import optax
@@ -20,6 +20,22 @@ with konfig.imports():
 @dataclasses.dataclass
 class ConfigArgs:
     watched: bool = False
+    noisy: bool = False
+
+
+class Mishap(callbacks.Callback):
+    # At step 3, once for each file that is named like the point's tag.
+    def on_step_end(self, ctx):
+        if ctx.step == 3 and (armed := pathlib.Path(f"{ctx.config.aux['tag']}.armed")).exists():
+            armed.unlink()
+            if armed.stem == "raises":
+                raise RuntimeError("A bug.")
+            for pid in [os.getppid()] * (armed.stem == "kills_all") + [os.getpid()]:
+                os.kill(pid, signal.SIGKILL)
+
+    def on_checkpoint_save(self, ctx):
+        with open("saves", "a") as file:
+            print(os.getpid(), ctx.workdir.name, ctx.step, file=file)
 
 
 def load():
@@ -34,6 +50,13 @@ def get_config(args):
     cfg.train_losses = {"l2": kd.losses.L2(preds="preds", targets="batch.y")}
     cfg.optimizer = optax.sgd(cfg.ref.aux.lr)
     cfg.checkpointer = kd.ckpts.Checkpointer(save_interval_steps=2)
+    if args.noisy:
+        cfg.model.layers = [kd.nn.Dropout(0.2), nn.Dense(1)]
+        cfg.train_ds.shuffle, cfg.train_ds.batch_size = True, 4
+        cfg.sharding = kd.sharding.ShardingStrategy(devices=1)
+        cfg.callbacks["mishap"] = Mishap()
+        run, ds = kd.evals.EveryNSteps(2), kd.data.InMemoryPipeline(loader=load, batch_size=8)
+        cfg.evals["eval"] = kd.evals.Evaluator(run=run, ds=ds)
     if args.watched:
         run = kd.evals.StandaloneEveryCheckpoint()
         cfg.evals["late"] = kd.evals.Evaluator(run=run, ds=cfg.ref.train_ds)

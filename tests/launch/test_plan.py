@@ -7,6 +7,8 @@ from kauldron_lite import cli, konfig, launch
 from kauldron_lite.cli._config_flags import resolve_trainer
 from kauldron_lite.launch._sweep import name_of
 
+SEARCH = ["--trials=2", "--min=train/losses/total"]
+
 
 def plan(*sweeps, **overrides):
     return launch.plan("line.py", overrides, sweeps, resolve_trainer)
@@ -84,6 +86,23 @@ def test_the_printed_command_builds_the_point(capsys, monkeypatch):
         (["--sweep=code"], "cannot be lambdas"),
         (["--cfg.workdir=None"], "needs a workdir"),
         (["--cfg.xm_job.minutes=1"], "xm_job.minutes must be"),
+        (["--sweep", "--workers=2", "--num_processes=2"], "one process each"),
+        (["--points_per_job=2"], "no effect without --slurm"),
+        (["--slurm", "--points_per_job=2", "--cfg.xm_job.nodes=2"], "jobs of one node"),
+        (["--trials=2"], "no effect without --search"),
+        (["--search=aux.lr=log(0.1, 1)", "--trials=2"], "either --min"),
+        ([*SEARCH, "--search=aux.lr=log(0.1, 1)", "--sweep"], "not both"),
+        (
+            [*SEARCH, "--search=aux.lr=log(0.1, 1)", "--min=train/losses/totl"],
+            "mean 'train/losses/total",
+        ),
+        ([*SEARCH, "--search=aux.lrr=log(0.1, 1)"], "Did you mean 'cfg.aux.lr'?"),
+        ([*SEARCH, "--search=aux.lr=log(1, 1)"], "is empty"),
+        ([*SEARCH, "--search=aux.lr=[]"], "is empty"),
+        ([*SEARCH, "--search=aux.lr=log(0, 1)"], "above 0"),
+        ([*SEARCH, "--search=aux.lr=uniform(0, 1e999)"], "Cannot read the range"),
+        ([*SEARCH, "--search=seed=int(0.5, 2)"], "Cannot read the range"),
+        ([*SEARCH, "--search=seed=int(-1, 2)"], "The point seed=-1: "),
         (["--num_processes=0"], "--num_processes must be"),
         (["--slurm", "--cfg.xm_job.platform=jf=2x2"], "xm_job.platform is like"),
         (["--slurm", "--cfg.xm_job.partition=a\nb"], "one line of text"),
@@ -100,3 +119,4 @@ def test_a_mistake_shows_before_anything_starts(flags, message, capsys, monkeypa
     monkeypatch.delattr("subprocess.Popen")
     assert cli.main(["launch", "--cfg=line.py", *flags]) == 1
     assert message in capsys.readouterr().err
+    assert not pathlib.Path("runs").exists()

@@ -60,6 +60,24 @@ def test_a_run_is_submitted_unless_it_is_in_the_queue(scripted, notes, queue, mo
     assert "a b is already queued or running." in capsys.readouterr().out
 
 
+def test_a_job_takes_several_points_and_goes_on_after_a_failure(
+    scripted, notes, queue, monkeypatch, capsys
+):
+    flags = ["--cfg=line.py", "--slurm", "--dry_run", "--points_per_job=2"]
+    assert cli.main(["launch", *flags, "--sweep=xm_job.cpus=[1, 2]", "--sweep=seed=[0, 1, 2]"]) == 0
+    *jobs, _ = capsys.readouterr().out.split("sbatch:")
+    assert [job.count("  train: ") for job in jobs] == [2, 1, 2, 1]
+
+    monkeypatch.setenv("SUBMITIT_EXECUTOR", "slurm")
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    broken, sound = scripted("sys.exit(1)", name="broken"), scripted("note('sound')")
+    with pytest.raises(SystemExit, match=r"^The run in \S+broken has failed.$"):
+        _slurm._be_job([broken, sound], 1)
+    queue.write_text("RUNNING\n")
+    _slurm._be_job([scripted(SAVES_ON_SIGTERM), sound], 1)
+    assert notes() == ["sound", "saved", "requeue 7"]
+
+
 STALLS = """
 import json
 status = dict(state="stalled", stalled="", step=1, host="", pid=1, updated=time.time())
@@ -87,5 +105,5 @@ def test_a_job_requeues_only_when_warned_and_after_the_save(
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     monkeypatch.setenv("SLURM_RESTART_COUNT", str(restarts))
     with pytest.raises(SystemExit, match=complaint) if complaint else contextlib.nullcontext():
-        _slurm._be_job(scripted(script, max_requeues=2), 1)
+        _slurm._be_job([scripted(script, max_requeues=2)], 1)
     assert notes() == expected

@@ -5,16 +5,22 @@ import os
 import re
 import socket
 import time
+import types
 from collections.abc import Collection, Iterator, Sequence
 
 from etils import epath
 
 from kauldron_lite._errors import UserError, suggest
 from kauldron_lite._paths import as_readable, is_remote
-from kauldron_lite.loop import Record, Workdir, describe_rewind, runs_here
-from kauldron_lite.writers import read_rows
+from kauldron_lite._run_files import (
+    METRICS_FILE,
+    PRUNED_FILE,
+    RunFiles,
+    describe_rewind,
+    read_rows,
+    runs_here,
+)
 
-_METRICS = "metrics.jsonl"
 _MARKS_OF_A_RUN = ("status.json", "element_spec.json", "source.txt", ".lock_holder")
 _SECONDS_OF_SILENCE = 120
 _MOST_STRETCHES = 5
@@ -40,7 +46,7 @@ def read_metrics(workdir: epath.PathLike) -> list[dict[str, float]]:
 
 def read_status(workdir: epath.Path) -> tuple[str, int | None, str]:
     """How a run is doing in a word, the step that it has reached, and any more to say."""
-    files = Workdir(workdir)
+    files = RunFiles(workdir)
     if not (workdir / "status.json").exists():
         source = files.read("source.txt")
         return ("eval-only", None, f"It evaluates {source}.") if source else ("unknown", None, "")
@@ -50,6 +56,8 @@ def read_status(workdir: epath.Path) -> tuple[str, int | None, str]:
     state, step, silence = status["state"], status["step"], time.time() - status["updated"]
     if state == "error":
         return "failed", step, str(status.get("error", ""))
+    if state == "stopped" and files.read(PRUNED_FILE) is not None:
+        return "pruned", step, ""
     is_alive = (
         runs_here(status)
         if status["host"] == socket.gethostname()
@@ -66,8 +74,19 @@ def read_status(workdir: epath.Path) -> tuple[str, int | None, str]:
 
 def read_recoveries(workdir: epath.Path) -> list[str]:
     """A sentence or two for each rewind and for each stretch of refused updates."""
-    record, lines = Record.read(Workdir(workdir)), []
-    kept = [x for x in record.refusals if not x.is_abandoned]
+    if (record := RunFiles(workdir).read_json("recovery.json")) is None:
+        return []
+    try:
+        refusals, rewinds = (
+            [types.SimpleNamespace(**x) for x in record[kind]] for kind in ("refusals", "rewinds")
+        )
+        return [*map(describe_rewind, rewinds), *_describe_refusals(refusals)]
+    except (AttributeError, KeyError, TypeError) as error:
+        raise UserError(f"{workdir}/recovery.json is damaged: {error!r}.") from None
+
+
+def _describe_refusals(refusals: Sequence[types.SimpleNamespace]) -> list[str]:
+    kept, lines = [x for x in refusals if not x.is_abandoned], []
     for _, group in itertools.groupby(enumerate(kept), lambda pair: pair[1].step - pair[0]):
         first, *rest = (refusal for _, refusal in group)
         which = f"step {first.step} (batch {first.batch})"
@@ -77,7 +96,7 @@ def read_recoveries(workdir: epath.Path) -> list[str]:
         lines.append(f"Refused {which}. {first.reason}")
     if len(lines) > _MOST_STRETCHES:
         lines[_MOST_STRETCHES:] = [f"Refused {len(kept)} updates in all: see its recovery.json."]
-    return [*map(describe_rewind, record.rewinds), *lines]
+    return lines
 
 
 def find_runs(paths: Sequence[str]) -> dict[str, epath.Path]:
@@ -114,11 +133,11 @@ def _rows_by_step(folder: epath.Path) -> dict[int, dict[str, float]]:
     rows: dict[int, dict[str, float]] = {}
     for line, row in enumerate(read_rows(folder), start=1):
         if (step := row.pop("step")) in rows:
-            raise UserError(f"Line {line} of {folder / _METRICS} repeats step {step}.")
+            raise UserError(f"Line {line} of {folder / METRICS_FILE} repeats step {step}.")
         for tag, value in row.items():
             if type(value) not in (float, int):
                 raise UserError(
-                    f"Line {line} of {folder / _METRICS} has {value!r:.40} for {tag!r}, "
+                    f"Line {line} of {folder / METRICS_FILE} has {value!r:.40} for {tag!r}, "
                     "which is not a number."
                 )
         rows[step] = row
@@ -126,7 +145,7 @@ def _rows_by_step(folder: epath.Path) -> dict[int, dict[str, float]]:
 
 
 def _is_run(folder: epath.Path) -> bool:
-    if any((child / _METRICS).exists() for child in _subfolders(folder)):
+    if any((child / METRICS_FILE).exists() for child in _subfolders(folder)):
         return True
     is_evaluator = (folder / "evaluated.json").exists()  # A standalone one has a lock of its own.
     return not is_evaluator and any((folder / name).exists() for name in _MARKS_OF_A_RUN)
@@ -150,5 +169,5 @@ def _by_number(folder: epath.Path) -> list[str | float]:
 def _no_run(folder: epath.Path) -> UserError:
     if inside := list(filter(_is_run, _subfolders(folder))):
         return UserError(f"{folder} is a folder of runs. Give one, such as {inside[0]}.")
-    advice = f" Did you mean {folder.parent}?" if (folder / _METRICS).exists() else ""
-    return UserError(f"{folder} is not a run: it has no status.json or */{_METRICS}.{advice}")
+    advice = f" Did you mean {folder.parent}?" if (folder / METRICS_FILE).exists() else ""
+    return UserError(f"{folder} is not a run: it has no status.json or */{METRICS_FILE}.{advice}")

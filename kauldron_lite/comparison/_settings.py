@@ -9,7 +9,7 @@ from etils import epath
 
 from kauldron_lite import konfig, kontext
 from kauldron_lite._errors import located
-from kauldron_lite.loop import DESCRIPTION_MARK, Workdir
+from kauldron_lite._run_files import DESCRIPTION_MARK, RunFiles
 
 Value = str | int | float
 Settings = dict[str, Value]
@@ -20,7 +20,7 @@ _PLAIN_WORD = r"(?!(None|True|False|inf|nan)$)[^\W\d][\w./-]*"
 
 def read_settings(workdir: epath.Path) -> tuple[Settings, bool]:
     """The config's values, less the workdir, and whether they are only a description."""
-    if (text := Workdir(workdir).config()) is None:
+    if (text := RunFiles(workdir).config()) is None:
         return {}, False
     with located(str(workdir / "config.json")):
         config = konfig.ConfigDict.from_json(text)
