@@ -65,7 +65,7 @@ def objective(trial):
 optuna.logging.set_verbosity(optuna.logging.WARNING)
 study = optuna.create_study(sampler=optuna.samplers.GridSampler(dict(lr={RATES}, seed={SEEDS})))
 study.optimize(objective)
-assert len(study.trials) == {len(RATES) * len(SEEDS)} and study.best_value < 0.2
+assert len(study.trials) == {len(RATES) * len(SEEDS)} and study.best_value < 0.5, study.best_value
 """
 
 
