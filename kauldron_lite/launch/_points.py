@@ -111,11 +111,12 @@ class Queue:
 
     def _train(self, run: Run, train: Train) -> Outcome:
         began, pruner = time.time(), self._grid.pruner(run)
+        old_end = run.point is not None and _end_of(run)
         self._progress.begin(run)
         if pruner:
             pruner = pruner._replace(prunes=functools.partial(self._locked, pruner.prunes))
         if not (error := train(run, pruner)):
-            if run.point is not None and Workdir(run.workdir).is_complete and _has_changed(run):
+            if old_end and old_end == _end_of(run) and _has_changed(run):
                 self._progress.say(
                     f"Warning: {run.workdir} had finished with another config, and its results "
                     "are still those. To train it afresh, choose another workdir."
@@ -135,6 +136,10 @@ def is_finished(run: Run) -> bool:
     if run.point is None or run.has_sequel:
         return False
     return Workdir(run.workdir).is_complete and not _has_changed(run)
+
+
+def _end_of(run: Run) -> str | None:
+    return Workdir(run.workdir).read("train_complete.txt")
 
 
 def _has_changed(run: Run) -> bool:

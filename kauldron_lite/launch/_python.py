@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from kauldron_lite import konfig
 from kauldron_lite._errors import UserError, brief, import_extra, located, require_kind
+from kauldron_lite.callbacks import Callback
 from kauldron_lite.launch._plan import Run, unstarted_run, watched_evaluators
 from kauldron_lite.launch._points import Grid, Outcome, Pruner, Queue
 from kauldron_lite.launch._progress import Progress
@@ -114,6 +115,10 @@ class _Planner:
             workdir = workdir or cfg.get("workdir") or f"runs/{file.path.stem}"
         else:
             konfig.apply_overrides(cfg := copy.deepcopy(self._cfg), copy.deepcopy(point))
+            if "callbacks" in cfg:  # A real one would take its progress from point to point.
+                for name in list(cfg.callbacks):
+                    if isinstance(callback := cfg.callbacks[name], Callback):
+                        cfg.callbacks[name] = copy.deepcopy(callback)
         if workdir is not None:
             cfg["workdir"] = workdir
         trainer = konfig.resolve(cfg)

@@ -9,10 +9,12 @@ import logging
 import math
 import os
 import pathlib
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import filelock
+import tqdm
 
 from kauldron_lite import konfig
 from kauldron_lite._errors import UserError, import_extra, require_count, suggest
@@ -71,7 +73,9 @@ class Search(Grid):
     def __init__(self, planner: Callable[[Point], Run], space: Space, goal: Goal) -> None:
         if not space:
             raise UserError("A search needs a range, such as log(1e-4, 1) for 'aux.lr'.")
-        self._optuna = import_extra("optuna", extra="search")
+        # In a notebook without widgets it would warn about a bar that is not ours.
+        with warnings.catch_warnings(action="ignore", category=tqdm.TqdmWarning):
+            self._optuna = import_extra("optuna", extra="search")
         count = max(len(x.samples) for x in space.values())
         columns = (itertools.islice(itertools.cycle(x.samples), count) for x in space.values())
         points = (dict(zip(space, row, strict=True)) for row in zip(*columns, strict=True))

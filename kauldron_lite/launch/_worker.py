@@ -11,7 +11,6 @@ from typing import Any
 
 import jax
 
-from kauldron_lite._aliases import ALIASES
 from kauldron_lite.konfig import ConfigFile
 from kauldron_lite.launch._local import Children
 from kauldron_lite.launch._plan import Recipe, Resolve, Run
@@ -39,7 +38,7 @@ class Worker:
         """Has the process train a point. If that fails, it says why."""
         if self._process and (run.env != self._env or self._process.poll() is not None):
             self.close()
-        process = self._process = self._process or self._start(run.env)
+        process = self._process = self._process or self._start(run)
         with contextlib.suppress(EOFError, ConnectionError):
             self._pipe.send((run.recipe, pruner and pruner.metric))
             for message in self._messages(process):
@@ -62,13 +61,13 @@ class Worker:
             self._pipe.close()
             self._children.wait_until(lambda: process.poll() is not None)
 
-    def _start(self, env: dict[str, str]) -> subprocess.Popen[bytes]:
-        self._env, self._children = env, Children(self._signals)
+    def _start(self, run: Run) -> subprocess.Popen[bytes]:
+        self._env, self._children = run.env, Children(self._signals)
         self._pipe, theirs = multiprocessing.Pipe()
         command = [sys.executable, "-m", "kauldron_lite.cli._worker", str(theirs.fileno())]
-        command += ["--compat"] * bool(ALIASES) + ["--quiet"] * self._quiet
+        command += ["--compat"] * ("--compat" in run.train) + ["--quiet"] * self._quiet
         with theirs:
-            return self._children.start(command, env | self._share, pass_fds=[theirs.fileno()])
+            return self._children.start(command, run.env | self._share, pass_fds=[theirs.fileno()])
 
     def _messages(self, process: subprocess.Popen[bytes]) -> Iterator[Any]:
         while True:  # A process that it has forked would keep the pipe open after its death.

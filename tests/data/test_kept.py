@@ -22,6 +22,7 @@ def defined(source, **names):
 
 
 def test_equal_loaders_load_once_and_other_transforms_again(tmp_path):
+    pytest.importorskip("pyarrow")
     kept, path = KeptData(), tmp_path / "a.csv"
     path.write_text("x,y\n1,a\n3,b\n")
 

@@ -12,8 +12,17 @@ from tests.launch.points import CFG, alone, results, saves
 pytest.importorskip("pandas")
 
 
+class Counter(kd.callbacks.Callback):
+    launches = 0
+
+    def on_train_begin(self, ctx):
+        self.launches += 1
+        assert self.launches == 1
+
+
 def test_a_sweep_returns_its_table_and_compiles_and_loads_once(compiled, capsys, monkeypatch):
     cfg = konfig.ConfigFile(CFG).build()
+    cfg.callbacks["counter"] = Counter()
     before, loads, linspace = cfg.to_json(), [], np.linspace
     monkeypatch.setattr(np, "linspace", lambda *x, **y: loads.append(x) or linspace(*x, **y))
     values = {"aux.lr": np.array([0.5, 1e30]), "seed": range(2)}

@@ -26,6 +26,8 @@ POINTS = {
 
 
 def test_points_equal_runs_alone_through_kills_and_failures(capfd, monkeypatch):
+    monkeypatch.setenv("JAX_ENABLE_COMPILATION_CACHE", "true")  # Only the first worker compiles.
+    monkeypatch.setenv("XDG_CACHE_HOME", os.path.abspath("cache"))
     points = [point | {"aux.tag": tag} for tag, point in POINTS.items()]
     with open("line.py", "a") as file:
         file.write(f"def sweep_up(): return {points}\ndef sweep_down(): return {points[::-1]}\n")
