@@ -46,14 +46,25 @@ class Preloaded(nn.Module):
 class Preloads:
     """The `Preloaded` modules that an initialisation has called. Several may share a path."""
 
+    _has_met_any = False
+
     def __init__(self) -> None:
         self.modules: dict[tuple[tuple[str, ...], type], Preloaded] = {}
+
+    @property
+    def key(self) -> object:
+        """For JAX's cache of traces, in which a hit would hide a module from `record`.
+
+        JAX keeps the traces of each key for good, so all share one until there is any to hide.
+        """
+        return self if Preloads._has_met_any else Preloads
 
     def record(self, call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         """An interceptor of Linen's methods."""
         module = context.module
         if not (isinstance(module, Preloaded) and module.scope and module.is_initializing()):
             return call(*args, **kwargs)
+        Preloads._has_met_any = True
         self.modules.setdefault((module.path, type(module)), module.clone())
         with _loads_later(True):
             return call(*args, **kwargs)

@@ -41,7 +41,7 @@ class LinenAdapter:
         self, context: Context, rngs: Mapping[str, jax.Array], method: str | None
     ) -> tuple[Params, PyTree, Preloads]:
         (args, kwargs), preloads = model_inputs(self.model, context), Preloads()
-        with intercept(preloads.record, key=preloads):
+        with intercept(preloads.record, key=preloads.key):
             variables = self.model.init(dict(rngs), *args, method=method, mutable=True, **kwargs)
         return *_split(variables), preloads
 

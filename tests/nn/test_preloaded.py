@@ -73,3 +73,17 @@ def test_only_a_new_run_loads_and_it_is_told_the_sharding_and_type(tmp_path):
 def test_weights_of_another_shape_are_named():
     with pytest.raises(UserError, match=r"`params.hidden.kernel` with shape \(8, 4\).* \(4, 8\)"):
         toys.trainer(model=Backbone(lambda _: KERNEL.T)).init_state()
+
+
+def test_a_cached_trace_hides_no_module(monkeypatch):
+    monkeypatch.setattr("kauldron_lite.nn._preloaded.Preloads._has_met_any", False)
+    jitted = nn.jit(Backbone)
+
+    class Outer(Parent):
+        @nn.compact
+        def __call__(self, x):
+            return jitted(name="teacher")(x)
+
+    for _ in range(2):
+        state = toys.trainer(model=Outer()).init_state()
+        toys.assert_same_bits(state.params["teacher"]["hidden"]["kernel"], KERNEL)
