@@ -27,6 +27,7 @@ SPEED_TARGETS = {
     "watched": {},
     "guarded": {},
     "streamed": {"hand-written": (None, 4)},
+    "augmented": {"host transforms": (4, 4)},
     "cnn": {"hand-written": (0.97, 1.7)},
     "gpt": {"hand-written": (0.97, None)},
     "gpt2": {"PyTorch": (None, 1)},
@@ -54,6 +55,7 @@ OTHERS = {
     "merging": ("Evaluating RocAuc", "s", ["<= 12"]),
     "memory": ("Peak memory by length of run", "MB", [">= 0.9"]),
     "streaming": ("Peak memory by size of source", "MB", [">= 0.9"]),
+    "folder": ("Peak memory by size of folder", "MB", [">= 0.9"]),
 }
 
 

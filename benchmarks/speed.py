@@ -18,6 +18,7 @@ ARMS = {
     "nnx.jit": ("by_hand_instances", ("nnx",), None),
     "eqx.filter_jit": ("by_hand_instances", ("equinox",), None),
     "ours + armed guard": ("ours", ("guard",), None),
+    "host transforms": ("ours", ("on_host",), None),
     "baseline": ("ours", (), None),
     "hand-written": ("by_hand", (), None),
     "Keras": ("with_keras", (), "keras"),

@@ -18,6 +18,7 @@ class Workload:
     filters: tuple[int, ...] = ()
     gpt: dict[str, int] | None = None
     is_streamed: bool = False
+    is_augmented: bool = False
     rounds: int = 15
 
     def arrays(self):
@@ -29,6 +30,8 @@ class Workload:
         shape = (8, 8, 1) if self.widths == (32,) else (28, 28, 1)
         labels = rng.integers(10, size=60_000, dtype=np.int32)
         patterns = rng.integers(32, size=(10, *shape), dtype=np.uint8)
+        if self.is_augmented:  # A crop would destroy a pattern, and keeps a brightness.
+            patterns[:] = 3 * np.arange(10).reshape(-1, 1, 1, 1)
         noise = rng.integers(224, size=(len(labels), *shape), dtype=np.uint8)
         return {"x": patterns[labels] + noise, "y": labels}
 
@@ -53,6 +56,9 @@ WORKLOADS = {
     "watched": Workload("MLP, watched", 256, (300, 15_000), widths=(256, 256), rounds=60),
     "guarded": Workload("MLP, guarded", 256, (1000, 15_000), widths=(256, 256), rounds=15),
     "streamed": Workload("MLP, streamed", 256, (700, 15_000), widths=(256, 256), is_streamed=True),
+    "augmented": Workload(
+        "MLP, cropped and flipped", 256, (150, 1000), widths=(256, 256), is_augmented=True, rounds=9
+    ),
     "cnn": Workload("CNN", 256, (16, 3000), widths=(256,), filters=(32, 64), rounds=25),
     "gpt": Workload("Small GPT", 8, (40, None), gpt=_gpt(512, 64, 128, 2, 4), rounds=45),
     "gpt2": Workload("GPT-2 124M", 32, (None, 50), gpt=_gpt(50304, 1024, 768, 12, 12), rounds=7),

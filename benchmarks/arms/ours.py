@@ -27,6 +27,15 @@ class Streamed(kd.data.Pipeline):
         return iter(self.ds)
 
 
+def crop_and_flip(*, on_host):
+    """The host flips first, since it can then do so for a whole batch at once."""
+    if on_host:
+        crop = kd.data.InceptionCrop(key="x", resize_size=(28, 28), area_range=(0.08, 1))
+        return {"transforms": [kd.data.RandomFlipLeftRight(key="x"), crop]}
+    steps = kd.data.augment.RandomResizedCrop, kd.data.augment.RandomFlipLeftRight
+    return {"batch_transforms": [step(image="x") for step in steps]}
+
+
 def build(workload, _steps, extra=None):
     model, optimizer = model_and_optimizer(workload)
     if extra in ("equinox", "nnx"):
@@ -36,6 +45,8 @@ def build(workload, _steps, extra=None):
         model = kd.nn.ExternalModule(model=model, keys="batch.x", per_example=per_example)
     size = workload.batch_size
     ds = kd.data.InMemoryPipeline(loader=workload.arrays, batch_size=size, shuffle=True)
+    if workload.is_augmented:
+        ds, extra = ds.replace(**crop_and_flip(on_host=extra == "on_host")), None
     keys = {"logits": "preds.logits", "labels": "batch.y"}
     hook = kd.hooks.Hook(when=kd.hooks.GradNorm(above=1e9))
     extras = {"callback": Reader(), "hook": kd.hooks.HookManager(hooks={"never": hook})}

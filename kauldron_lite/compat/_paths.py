@@ -42,6 +42,7 @@ _TRANSFORMS = "AddConstants Cast CenterCrop ElementWiseTransform Elements Gather
 # Further names, as `module:attribute`. With `()`, the value is what that function gives each time.
 _NAMES: dict[str, dict[str, str]] = {
     "": {"ckpts": "kauldron.checkpoints", "nn": "kauldron.modules"},
+    "contrib.data": _from("compat._rand_augment", "RandAugment"),
     "contrib.modules": {"knnx": "kauldron.contrib.knnx"},
     "contrib.modules.knnx_examples": _from("compat._nnx_example", "SimpleKdNnxModule"),
     "data.py": _from("compat._data", "Mix"),

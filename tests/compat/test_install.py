@@ -96,6 +96,27 @@ def test_tensorflows_spellings_and_grains_apply(installed):
         kd.data.tf.Tfds("mnist", split="test", checkpoint=False)
 
 
+def test_rand_augment_has_the_policy_of_the_model_garden(installed):
+    from kauldron import kd
+
+    image = np.random.default_rng(0).integers(20, 200, (48, 48, 3), np.uint8)
+    fields = {"image_key": "x", "magnitude": 5, "translate_const": 20, "cutout_const": 8}
+    augment = kd.contrib.data.RandAugment(**fields, num_layers=1)
+    results = [augment({"x": image}, np.random.default_rng(seed))["x"] for seed in range(300)]
+    shifted = np.concatenate([image[10:], np.full_like(image[:10], 128)])
+    for expected in (
+        255 - image,
+        image & 0b11000000,
+        np.where(image < 128, image, 255 - image),
+        np.where(image < 128, image + 55, image),
+        shifted,
+    ):
+        assert any((x == expected).all() for x in results)
+    assert any((x != image).any(-1).sum() == 8 * 8 for x in results)  # Cutout
+    with pytest.raises(UserError, match="uint8"):
+        augment({"x": image / 255}, np.random.default_rng(0))
+
+
 def test_a_mix_says_that_the_epochs_of_its_parts_do_not_count(installed, caplog):
     from kauldron import kd
 

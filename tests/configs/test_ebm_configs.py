@@ -17,6 +17,7 @@ SHORT_CHAINS = {"model.eval_sampler.num_steps": 2}
         ("ebm_score_matching", SHORT_CHAINS),
         ("ebm_digits", SHORT_CHAINS),
         ("gan", {}),
+        ("flow_matching", {"model.depth": 1, "model.width": 8}),
     ],
 )
 def test_a_config_trains_evaluates_and_draws(name, overrides, tmp_path):

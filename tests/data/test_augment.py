@@ -66,6 +66,12 @@ def test_a_resized_crop_is_pillows_of_a_box_within_its_limits():
     assert np.abs(nearest - out["places"]).max() <= 0.5001
 
 
+def test_a_resized_crop_that_shrinks_is_antialiased_as_pillows():
+    whole = augment.RandomResizedCrop(size=(7, 9), scale=(1, 1), ratio=(4 / 3, 4 / 3))
+    theirs = Image.fromarray(IMAGES[0]).resize((9, 7), Image.BILINEAR)
+    assert np.abs(np.int32(theirs) - run(whole, image=IMAGES[:1])["image"]).max() <= 1
+
+
 def test_erasing_fills_one_box_in_some_images():
     erase = augment.RandomErasing(probability=0.5, scale=(0.2, 0.3), value=255)
     out = run(erase, image=IMAGES)["image"]

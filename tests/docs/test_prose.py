@@ -14,7 +14,6 @@ from tests.docs import pages
 
 SHELLS = ("bash", "sh")
 SAID_TO_BE_ABSENT = {
-    "kd.contrib.data.RandAugment",
     "kd.contrib.evals.TrainEvaluator",
     "kd.train.train_step",
 }
