@@ -20,6 +20,7 @@ from tests import toys
 from tests.data.loaders import chats
 from tests.docs import pages
 from tests.models import decoders, gpt2s
+from tests.models.test_image_models import with_json
 
 
 def digits(**overrides):
@@ -162,12 +163,18 @@ def as_on_the_hub(model, name):
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer), encoding="utf-8")
 
 
+def photos_and_models(teacher=None):
+    """Folders with the models' names stand in for the Hub, and hold tiny ones."""
+    for name in "pets", "stamps":
+        toys.colour_folder(pathlib.Path(name))
+    with_json("dinov2_encoder", pathlib.Path("facebook/dinov2-small"))
+    with_json("resnet_basic", pathlib.Path("microsoft/resnet-18"))
+    if teacher:
+        with_json("vit", pathlib.Path(teacher), id2label=dict(enumerate(["blue", "green", "red"])))
+
+
 def images(page, monkeypatch):
-    """A folder with the model's name stands in for the Hub, and holds a tiny one."""
-    shutil.copytree(
-        pages.ROOT / "tests/models/tiny_image_models/dinov2_encoder", "facebook/dinov2-small"
-    )
-    toys.colour_folder(pathlib.Path("pets"))
+    photos_and_models()
     yield
     assert kd.nn.from_pretrained("tuned").class_names == ("blue", "green", "red")
 

@@ -10,7 +10,7 @@ import pytest
 from kauldron_lite import cli, kd, konfig
 from kauldron_lite._errors import UserError
 from kauldron_lite.cli import _main
-from tests.docs import pages
+from tests.docs import pages, setups
 
 SHELLS = ("bash", "sh")
 SAID_TO_BE_ABSENT = {
@@ -51,6 +51,8 @@ def commands(page):
 
 @pages.each(page for page in pages.ALL if any(commands(page)))
 def test_the_commands_are_accepted(page, parse):
+    if page.stem == "images":
+        setups.photos_and_models(teacher="tuned")
     for arguments in commands(page):
         args = parse(arguments)
         if getattr(args, "cfg", "").startswith("configs/"):
