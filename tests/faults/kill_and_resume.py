@@ -175,6 +175,16 @@ def logs(workdir):
     return found
 
 
+def decisions(workdir):
+    """The record, less the checkpoint by which a rewind went, and the order that follows from it.
+
+    A kill between a save and the deletion of an old checkpoint leaves a nearer one to go by.
+    """
+    saved = record(workdir)
+    refusals = sorted(saved.get("refusals", []), key=lambda x: tuple(x.values()))
+    return [saved["is_rewinding"], *(x | {"checkpoint": None} for x in saved["rewinds"]), *refusals]
+
+
 def assert_same_run(workdir, unbroken):
     """The whole state has the same bits, and the logs and the history are equal."""
     specs = konfig.resolve(konfig.ConfigFile(str(CONFIG)).build({})).state_specs
@@ -183,7 +193,8 @@ def assert_same_run(workdir, unbroken):
     assert jax.tree.all(jax.tree.map(lambda a, b: a.tobytes() == b.tobytes(), *states))
     assert ours.read_progress()["loop"]["callbacks"] == theirs.read_progress()["loop"]["callbacks"]
     assert logs(workdir) == logs(unbroken)
-    assert record(workdir) == record(unbroken)
+    for ours, theirs in zip(decisions(workdir), decisions(unbroken), strict=True):
+        assert ours == theirs, f"{ours} != {theirs}"
     assert not _unfinished(workdir)
 
 
