@@ -21,7 +21,7 @@ WEIGHTS, MASK = np.array([0.5, 1.0, 3.0]), np.array([1, 1, 0, 0.5, 1, 1])
 @pytest.mark.parametrize("smoothing", [0.0, 0.2])
 @pytest.mark.parametrize("weights", [None, WEIGHTS])
 @pytest.mark.parametrize("labels", [LABELS, MIXED])
-def test_the_loss_of_uneven_batches_is_that_of_a_loop(smoothing, weights, labels):
+def test_the_loss_of_two_batches_is_that_of_a_loop(smoothing, weights, labels):
     total = count = 0.0
     for logits, label, kept in zip(LOGITS, labels, MASK, strict=True):
         for index, log_prob in enumerate(special.log_softmax(logits)):
@@ -29,12 +29,11 @@ def test_the_loss_of_uneven_batches_is_that_of_a_loop(smoothing, weights, labels
             weight = kept * (1 if weights is None else weights[index])
             total -= weight * ((1 - smoothing) * share + smoothing / 3) * log_prob
             count += weight * share
-    loss = Xent(label_smoothing=smoothing, class_weights=weights)
-    parts = slice(0, 1), slice(1, 6)
-    first, second = (loss.get_state(LOGITS[x], labels[x], mask=MASK[x]) for x in parts)
-    assert first.merge(second).compute() == pytest.approx(total / count, 1e-5)
-    by_rows = dataclasses.replace(loss, normalize_by="values")
-    assert by_rows(logits=LOGITS, labels=labels, mask=MASK) == pytest.approx(total / 6, 1e-5)
+    for normalize_by, expected in ("mask", total / count), ("values", total / 6):
+        loss = Xent(label_smoothing=smoothing, class_weights=weights, normalize_by=normalize_by)
+        halves = [loss.get_state(LOGITS[i::2], labels[i::2], mask=MASK[i::2]) for i in (0, 1)]
+        first, second = jax.device_get(halves)
+        assert first.merge(second).compute() == pytest.approx(expected, 1e-5)
 
 
 def test_class_weights_are_scikit_learns_sample_weights():

@@ -33,11 +33,11 @@ def specs(model):
     return jax.eval_shape(model.init, jax.random.key(0), TOKENS)
 
 
-def load(model):
+def load(model, inputs=TOKENS):
     """What a new run of `model` loads."""
     preloads = Preloads()
     with nn.intercept_methods(preloads.record):
-        shapes = jax.eval_shape(model.clone().init, jax.random.key(0), TOKENS)
+        shapes = jax.eval_shape(model.clone().init, jax.random.key(0), inputs)
     return traverse_util.unflatten_dict(preloads.load(shapes))
 
 

@@ -9,14 +9,13 @@ import jax
 import numpy as np
 import optax
 import pytest
-from flax import linen as nn
 from flax import traverse_util
 from safetensors import numpy as safetensors
 
 from kauldron_lite import kd
 from kauldron_lite._errors import UserError
-from kauldron_lite.nn import Preloads
 from tests import toys
+from tests.models import decoders
 
 TINY = pathlib.Path(__file__).with_name("tiny_image_models")
 NAMES = sorted(x.name for x in TINY.iterdir() if not x.name.endswith("_lora"))
@@ -30,11 +29,7 @@ def tiny(name, **options):
 
 
 def load(model):
-    """What a new run of `model` loads."""
-    preloads = Preloads()
-    with nn.intercept_methods(preloads.record):
-        shapes = jax.eval_shape(model.clone().init, jax.random.key(0), IMAGES)
-    return traverse_util.unflatten_dict(preloads.load(shapes))
+    return decoders.load(model, IMAGES)
 
 
 @functools.cache
