@@ -4,13 +4,12 @@ Run it with `python -m benchmarks.folder`. It writes 0.2 GB into the folder for 
 """
 
 import pathlib
-import sys
 import tempfile
 
 import numpy as np
 from PIL import Image
 
-from benchmarks.memory import peak_megabytes
+from benchmarks.memory import peak_megabytes, train_or_report
 
 IMAGES = 2_000, 20_000
 SIDE, CLASSES = 128, 10
@@ -59,8 +58,4 @@ def measure() -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
-        train(sys.argv[1])
-    else:
-        for name, megabytes in measure().items():
-            print(f"{name:28} {megabytes:6.0f}")
+    train_or_report(train, measure)

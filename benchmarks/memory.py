@@ -39,6 +39,15 @@ def peak_megabytes(*arguments):
     return peak / 1e6
 
 
+def train_or_report(train, measure):
+    """The command line of a module that starts itself with a path, to train on it."""
+    if sys.argv[1:]:
+        train(sys.argv[1])
+    else:
+        for name, megabytes in measure().items():
+            print(f"{name:28} {megabytes:6.0f}")
+
+
 def measure() -> dict[str, float]:
     """The peak in MB for each length."""
     peaks = {}

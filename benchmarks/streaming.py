@@ -3,12 +3,11 @@
 Run it with `python -m benchmarks.streaming`. It writes 0.7 GB into the folder for temporary files.
 """
 
-import sys
 import tempfile
 
 import numpy as np
 
-from benchmarks.memory import peak_megabytes
+from benchmarks.memory import peak_megabytes, train_or_report
 
 RECORDS = 8_000, 80_000
 RECORD_BYTES = 8192
@@ -63,8 +62,4 @@ def measure() -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
-        train(sys.argv[1])
-    else:
-        for name, megabytes in measure().items():
-            print(f"{name:28} {megabytes:6.0f}")
+    train_or_report(train, measure)

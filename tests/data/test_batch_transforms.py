@@ -101,7 +101,11 @@ def test_every_way_to_read_every_pipeline_agrees(kind, expected):
     np.testing.assert_array_equal(first(ds), expected)
     np.testing.assert_array_equal(first(ds.iter_from(5), 3), expected[5:])
     np.testing.assert_array_equal(first(ds.one_pass()), expected[:3])
-    seen = []
+
+
+@pytest.mark.parametrize("kind", ["in memory", "on demand", "grain", "own subclass"])
+def test_training_and_its_callbacks_see_those_batches(kind, expected):
+    ds, seen = PIPELINES[kind](batch_transforms=[jitter]), []
     watch = toys.callback(kd.callbacks.EveryNSteps(3), on_step_end=lambda x: seen.append(x.batch))
     state, _ = trainer(ds, callbacks={"watch": watch}).train()
     assert weight(state) == after(expected)
