@@ -1,8 +1,7 @@
 """Crops, flips and erasing."""
 
 import dataclasses
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -114,22 +113,25 @@ class RandomResizedCrop(Geometric):
         require_range(self, "ratio")
 
     def _image(self, image: jax.Array, key: jax.Array) -> jax.Array:
-        resized = image
-        for centres, step in self._axes(image.shape[:2], key):
-            resized = _resample_rows(resized, centres, step).swapaxes(0, 1)
+        size, start, zoom = self._view(image.shape[:2], key)
+        resized = jax.image.scale_and_translate(
+            as_floats(image), (*size, image.shape[2]), (0, 1), zoom, -start * zoom, "linear"
+        )
         return with_type(resized, image.dtype)
 
     def _mask(self, mask: jax.Array, key: jax.Array) -> jax.Array:
-        for axis, (centres, _) in enumerate(self._axes(mask.shape[:2], key)):
-            mask = mask.take(centres.round().astype(int), axis, mode="clip")
+        size, start, zoom = self._view(mask.shape[:2], key)
+        for axis, side in enumerate(size):
+            nearest = start[axis] + (jnp.arange(side) + 0.5) / zoom[axis]
+            mask = mask.take(nearest.astype(int), axis, mode="clip")
         return mask
 
-    def _axes(self, sides: Sequence[int], key: jax.Array) -> Iterator[tuple[jax.Array, jax.Array]]:
-        """Where the new rows lie among the old, and how far apart. Then the columns."""
+    def _view(
+        self, sides: Sequence[int], key: jax.Array
+    ) -> tuple[Sequence[int], jax.Array, jax.Array]:
+        size = sides if self.size is None else as_size(self, self.size)
         start, box = _draw_box(key, sides, self.scale, self.ratio)
-        for axis, count in enumerate(sides if self.size is None else as_size(self, self.size)):
-            step = box[axis] / count
-            yield start[axis] + (jnp.arange(count) + 0.5) * step - 0.5, step
+        return size, start, jnp.array(size) / box
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -163,16 +165,6 @@ class RandomErasing(ImageAugmentation):
         return jnp.where(erased[..., None], jnp.array(self.value, image.dtype), image)
 
 
-def _resample_rows(image: jax.Array, centres: jax.Array, step: jax.Array) -> jax.Array:
-    """A triangle filter. `jax.image` gives the same by dense matrices, in nearly twice the time."""
-    reach = math.ceil(len(image) / len(centres))
-    rows = jnp.floor(centres).astype(int) + np.arange(1 - reach, reach + 1)[:, None]
-    weights = (1 - abs(rows - centres) / jnp.maximum(step, 1)).clip(min=0)
-    weights *= (rows >= 0) & (rows < len(image))
-    taps = zip(rows, (weights / weights.sum(0))[..., None, None], strict=True)
-    return jnp.asarray(sum(as_floats(image.take(row, 0, mode="clip")) * x for row, x in taps))
-
-
 def _draw_box(
     key: jax.Array, sides: Sequence[int], scale: Range, ratio: Range
 ) -> tuple[jax.Array, jax.Array]:
@@ -183,7 +175,7 @@ def _draw_box(
     draws = jax.random.uniform(key, (2, _TRIES + 1), jnp.float32)
     (areas, ratios), place, room = draws[:, 1:], draws[:, 0], np.array(sides, np.float32)
     areas = room.prod() * (scale[0] + areas * (scale[1] - scale[0]))
-    ratios = ratio[0] * jnp.exp(ratios * math.log(ratio[1] / ratio[0]))
+    ratios = ratio[0] * (ratio[1] / ratio[0]) ** ratios
     sizes = jnp.sqrt(jnp.stack([areas / ratios, areas * ratios], 1))
     size = sizes[(sizes <= room).all(1).argmax()]
     size /= jnp.maximum((size / room).max(), 1)
