@@ -15,7 +15,7 @@ import jax
 import jaxtyping
 import numpy as np
 
-from kauldron_lite.typing._shapes import Axes, fill_in, readings
+from kauldron_lite.typing._shapes import Axes, by_name, fill_in, readings
 
 
 @dataclasses.dataclass
@@ -27,7 +27,7 @@ class _Call:
 
     @property
     def axes(self) -> Axes:
-        return {name: size for name, size in self.readings[0].items() if name.isidentifier()}
+        return by_name(self.readings[0])
 
     def narrow(self, found: list[Axes]) -> bool:
         """Keeps only these readings, if there are any."""
@@ -91,7 +91,8 @@ class Shape(tuple):
         call = _call.get(_Call())
         axes, terms = call.axes, fill_in(spec, call.arguments).split()
         try:
-            sizes = [eval(term.lstrip("*"), {}, axes) for term in terms]
+            names = (by_name(call.readings[0], groups_first=x.startswith("*")) for x in terms)
+            sizes = [eval(x.lstrip("*"), {}, y) for x, y in zip(terms, names, strict=True)]
         except NameError as error:
             known = f"the @typechecked function has seen {axes}" if axes else "use @typechecked"
             raise TypeCheckError(f"The axis {error.name!r} is unknown: {known}.") from None

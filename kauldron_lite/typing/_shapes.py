@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 Axes = dict[str, Any]
-"""The size of each axis or formula, or the sizes of a group. `#b` has shapes to fit `*b`."""
+"""The size of each axis or formula, or the sizes of a group `*b`. `#b` has shapes to fit that."""
 
 _TERM = re.compile(r"(?P<marks>[#*+]*)(?:\w+=)?(?P<body>.*?)(?P<optional>\?)?")
 
@@ -26,7 +26,7 @@ def readings(terms: Sequence[str], shape: tuple[Any, ...], axes: Axes) -> Iterat
     """Each way to add to `axes` so that `shape` fits the terms.
 
     >>> list(readings(["n?", "*b", "3|4"], (2, 3), {}))
-    [{'n': 2, 'b': (), '3': 3}, {'b': (2,), '3': 3}]
+    [{'n': 2, '*b': (), '3': 3}, {'*b': (2,), '3': 3}]
     """
     if not terms:
         if not shape:
@@ -47,13 +47,20 @@ def readings(terms: Sequence[str], shape: tuple[Any, ...], axes: Axes) -> Iterat
         yield from readings(terms[1:], shape, axes)
 
 
+def by_name(axes: Axes, *, groups_first: bool = False) -> Axes:
+    """The names that a formula can use. `b` and `*b` are two axes, of which one gets the name."""
+    single = {name: size for name, size in axes.items() if name.isidentifier()}
+    groups = {name[1:]: sizes for name, sizes in axes.items() if name.startswith("*")}
+    return single | groups if groups_first else groups | single
+
+
 def _bind(text: str, size: Any, axes: Axes) -> Axes | None:
     if axes.get(text, size) != size:
         return None
     axes = axes | {text: size}
-    for formula in (x for x in axes if not x.isidentifier() and not x.startswith("#")):
+    for formula in (x for x in axes if not x.isidentifier() and not x.startswith(("#", "*"))):
         with contextlib.suppress(NameError):  # It is checked once its axes have been seen.
-            if eval(formula, {}, axes) != axes[formula]:
+            if eval(formula, {}, by_name(axes)) != axes[formula]:
                 return None
     return axes
 
@@ -61,18 +68,19 @@ def _bind(text: str, size: Any, axes: Axes) -> Axes | None:
 def _bind_group(name: str, sizes: tuple[Any, ...], broadcasts: bool, axes: Axes) -> Axes | None:
     if name.startswith("_"):
         return axes
+    group = f"*{name}"
     if broadcasts:
         axes = axes | {f"#{name}": (*axes.get(f"#{name}", ()), sizes)}
-    elif axes.get(name, sizes) != sizes:
+    elif axes.get(group, sizes) != sizes:
         return None
     else:
-        axes = axes | {name: sizes}
+        axes = axes | {group: sizes}
     if f"#{name}" not in axes:
         return axes
     try:
-        whole = np.broadcast_shapes(*axes[f"#{name}"], axes.get(name, ()))
+        whole = np.broadcast_shapes(*axes[f"#{name}"], axes.get(group, ()))
     except TypeError:  # The sizes are symbolic, as during an export.
         return axes
     except ValueError:
         return None
-    return axes if axes.get(name, whole) == whole else None
+    return axes if axes.get(group, whole) == whole else None

@@ -158,3 +158,11 @@ def test_hints_that_cannot_be_checked_let_the_call_through(caplog):
 def test_ktyping_has_the_same_names():
     assert all(getattr(ktyping, name) is getattr(typing, name) for name in typing.__all__)
     assert isinstance(X, ktyping.Float["b c"]) and not isinstance(X, ktyping.Int)
+
+
+def test_an_axis_and_a_group_may_share_a_name():
+    @typechecked
+    def both(x: Float["b c"], y: Float["*b"]):
+        return Shape("b *b")
+
+    assert both(X, X[0]) == (X.shape[0], X.shape[1])
