@@ -67,8 +67,8 @@ class NnxStyle(Style):
 
         def make_call(model: nnx.Module) -> Any:
             for _, module in list(_modules(model)):
-                if isinstance(module, _CONTAINERS):
-                    delattr(module, "__captures__")  # `nnx.capture` has put it on every module.
+                if isinstance(module, _CONTAINERS) and "__captures__" in vars(module):
+                    delattr(module, "__captures__")  # `nnx.capture` has put it there.
             return call.of(getattr(model, call.method), rngs=rngs)
 
         output, sown = nnx.capture(make_call, nnx.Intermediate)(model)
