@@ -31,6 +31,9 @@ class Sampling:
     def _check_sampling(self, *, shuffle: bool) -> None:
         name = type(self).__name__
         require_kind(f"{name}.balance", self.balance, str | None, "a field, such as 'label'")
+        if not isinstance(given := self.sample_weights, str | None):
+            with located(f"{name}.sample_weights"):
+                _as_weights(given, len(np.atleast_1d(given)))
         if self._is_sampled and not shuffle:
             raise UserError(f"{name} samples at random, so it needs shuffle=True.")
 

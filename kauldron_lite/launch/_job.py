@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from kauldron_lite._errors import require_count
+from kauldron_lite._errors import require_count, require_within
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,6 +56,7 @@ class Job(_OnlyInsideGoogle):
 
     def __post_init__(self) -> None:
         require_count("xm_job.nodes", self.nodes)
+        require_within("xm_job.cpus", None if isinstance(self.cpus, str) else self.cpus, 0)
         require_count("xm_job.minutes", self.minutes, least=4)  # Up to 3 are kept for the save.
         require_count("xm_job.max_requeues", self.max_requeues, least=0)
 

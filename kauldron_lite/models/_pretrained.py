@@ -60,6 +60,8 @@ def from_pretrained(
     """
     dtype = dtype if isinstance(dtype, str) else getattr(dtype, "__name__", str(dtype))
     require_choice("from_pretrained's dtype", dtype, ("float32", "bfloat16", "float16"))
+    if num_classes is not None:
+        require_count("from_pretrained's num_classes", num_classes)
     require_kind(
         "from_pretrained's source", source, str | os.PathLike, "a folder or a name on the Hub"
     )
@@ -77,8 +79,6 @@ def from_pretrained(
         if has_no_use:
             kind = "an image" if is_image else "a language"
             raise UserError(f"{source} is {kind} model, so it takes no {name}.")
-    if num_classes is not None:
-        require_count("from_pretrained's num_classes", num_classes)
     with located(f"The config of {source}"):
         if not is_image:
             arch = read_architecture(origin.config, dtype)

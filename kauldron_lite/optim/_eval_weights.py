@@ -47,8 +47,9 @@ def with_eval_weights(state: TrainState) -> TrainState:
 
 
 def _holders(opt_state: PyTree) -> list[Any]:
-    """The states that hold other weights, the outer ones first."""
-    return [x for node in states_in(opt_state, _KINDS) for x in (node, *_holders(tuple(node)))]
+    """The states that hold other weights, the outer ones first. An opaque SAM holds none."""
+    nodes = (x for node in states_in(opt_state, _KINDS) for x in (node, *_holders(tuple(node))))
+    return [node for node in nodes if getattr(node, _FIELDS[type(node)]) is not None]
 
 
 def _holding(params: Params, opt_state: PyTree) -> PyTree:
@@ -58,6 +59,8 @@ def _holding(params: Params, opt_state: PyTree) -> PyTree:
         if not isinstance(node, _KINDS):
             return node
         name, node = _FIELDS[type(node)], type(node)(*_holding(params, tuple(node)))
+        if getattr(node, name) is None:
+            return node
         held = jax.tree.map(
             lambda old, new: old if is_masked(old) else new.astype(old.dtype),
             getattr(node, name),

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from kauldron_lite import kontext, metrics
-from kauldron_lite._errors import require_count
+from kauldron_lite._errors import require_count, require_positive, require_within
 from kauldron_lite.metrics import arrays
 
 _WIDTH, _LINE = 224, 18  # Of a picture, and the height of a line of its caption
@@ -37,6 +37,10 @@ class ShowMistakes(metrics.Metric):
 
     def __post_init__(self) -> None:
         require_count("ShowMistakes.num_images", self.num_images)
+        for mean in np.ravel(self.mean).tolist():
+            require_within("ShowMistakes.mean", mean)
+        for std in np.ravel(self.std).tolist():
+            require_positive("ShowMistakes.std", std)
 
     @flax.struct.dataclass
     class State(metrics.AutoState["ShowMistakes"]):

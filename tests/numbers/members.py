@@ -29,25 +29,30 @@ PAIR, VALUES = {"preds": X, "targets": Y}, {"values": X}
 CLASSES, SHARES = {"logits": X, "labels": LABELS}, {"logits": X, "labels": HOT}
 IMAGES = {"pred": A, "target": B}
 PICTURE = {"num_images": 1, "cmap": "magma", "rearrange": "b h w c -> b w h c"}
+SMOOTHED = {"label_smoothing": 0.1, "class_weights": [1, 2, 3]}
 SAMPLES = {
     kd.losses.AbsoluteValue: Sample(VALUES),
     kd.losses.ChunkedSoftmaxCrossEntropy: Sample(
         {"hidden": X[:, :2], "head": Y[:3, :2], "labels": LABELS}
     ),
     kd.losses.Huber: Sample(PAIR, {"delta": 0.1}),
+    kd.losses.KLDivergence: Sample({"logits": X, "teacher_logits": Y}, {"temperature": 2.0}),
     kd.losses.L1: Sample(PAIR),
     kd.losses.L2: Sample(PAIR),
     kd.losses.NegativeCosineSimilarity: Sample(PAIR, {"eps": 1.0}),
-    kd.losses.Perplexity: Sample(CLASSES),
+    kd.losses.Perplexity: Sample(CLASSES, SMOOTHED),
     kd.losses.SigmoidBinaryCrossEntropy: Sample(SHARES),
     kd.losses.SoftmaxCrossEntropy: Sample(SHARES),
-    kd.losses.SoftmaxCrossEntropyWithIntLabels: Sample(CLASSES),
+    kd.losses.SoftmaxCrossEntropyWithIntLabels: Sample(CLASSES, SMOOTHED),
     kd.losses.Value: Sample(VALUES),
     kd.metrics.Accuracy: Sample(CLASSES),
     kd.metrics.BinaryAccuracy: Sample(SHARES),
+    kd.metrics.F1: Sample(CLASSES, {"average": "weighted"}),
     kd.metrics.Norm: Sample({"tensor": X}, {"axis": 0, "ord": 1, "aggregation_type": "concat"}),
+    kd.metrics.Precision: Sample(CLASSES, {"average": "weighted"}),
     kd.metrics.Precision1: Sample(SHARES),
     kd.metrics.Psnr: Sample(IMAGES, {"in_vrange": (0, 2), "clip": 1.0}),
+    kd.metrics.Recall: Sample(CLASSES, {"average": "weighted"}),
     kd.metrics.RocAuc: Sample(CLASSES, {"unique_labels": [0, 1], "multi_class_mode": "ovo"}),
     kd.metrics.SingleDimension: Sample({"tensor": X}, {"index": 1}),
     kd.metrics.Ssim: Sample(
@@ -56,6 +61,7 @@ SAMPLES = {
         {"filter_size": 3},
     ),
     kd.metrics.Std: Sample(VALUES),
+    kd.metrics.TopKAccuracy: Sample(CLASSES, {"k": 3}, {"k": 1}),
     kd.ebm.MMD: Sample({"samples": X, "data": Y}, {"bandwidths": [1.0]}),
 }
 SUMMARIES = {
@@ -68,6 +74,10 @@ SUMMARIES = {
         {"images1": A, "images2": B}, PICTURE | {"vrange": (0, 2)}
     ),
     kd.summaries.ShowImages: Sample({"images": A}, PICTURE | {"in_vrange": (0, 2)}),
+    kd.summaries.ShowMistakes: Sample(
+        {"images": A} | CLASSES,
+        {"num_images": 1, "class_names": ["a", "b", "c"], "mean": 0.2, "std": 0.5},
+    ),
     kd.summaries.ShowTexts: Sample({"texts": 65 + np.int32(HOT)}, {"num_texts": 1, "decode": str}),
     kd.ebm.EnergyLandscape: Sample({"data": X[:, :2]}, {"extent": (-9, 9), "num_points": 1}),
     kd.ebm.SampleGrid: Sample({"images": A}, PICTURE | {"in_vrange": (0, 2)}),

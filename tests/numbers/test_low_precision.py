@@ -19,6 +19,7 @@ OURS = {
     "ema_params": optax.chain(optax.sgd(0.01), kd.optim.ema_params(decay=0.998)),
     "named_chain": kd.optim.named_chain(adam=optax.adam(0.01)),
     "partial_updates": kd.optim.partial_updates(optax.adam(0.01), kd.optim.select("w")),
+    "scale_by_layer": optax.chain(optax.adam(0.01), kd.optim.scale_by_layer(0.5, "w")),
     "switch_at": kd.optim.switch_at(1, before=optax.adam(0.1), after=optax.adam(0.2)),
 }
 OF_OPTAX = {

@@ -124,9 +124,10 @@ def test_a_loss_has_a_gradient_or_refuses_even_with_one_output(cls):
 
 @each({*taking("logits"), kd.summaries.ConfusionMatrix} - ONE_LOGIT_EACH)
 def test_a_choice_among_one_class_is_refused(cls):
-    is_int = (SAMPLES | SUMMARIES)[cls].inputs["labels"] is LABELS
+    inputs = (SAMPLES | SUMMARIES)[cls].inputs
+    name = "labels" if "labels" in inputs else "teacher_logits"
     with pytest.raises(UserError, match=r"(?s)two or more classes.*logits has shape \(6, 1\)"):
-        result(cls, logits=X[:, :1], labels=0 * LABELS if is_int else HOT[:, :1])
+        result(cls, logits=X[:, :1], **{name: 0 * LABELS if inputs[name] is LABELS else HOT[:, :1]})
 
 
 @each(cls for cls in LOSSES if len(SAMPLES[cls].inputs) == 2)

@@ -22,6 +22,7 @@ NO_SETTINGS = {
 SIGNED = {
     *("weight", "axis", "index", "indices", "ord", "broadcast_dims", "above", "below", "mesh"),
     *("PartialKauldronLoader.step", "RngStreams.seed", "weight_decay"),
+    *("softmax_axis", "Fork.step", "ShowMistakes.mean"),
 }
 NOT_WHEN_MADE = {
     *("devices", "max_bytes", "max_pixels"),  # Refused by name once there is something to count.
@@ -45,6 +46,7 @@ REQUIRED = {
     "optimizer": optax.sgd(1.0),
     "path": "nowhere",
     "pattern": "a -> a",
+    "ranges": {"seed": [0]},
     "rate": 0.5,
     "reduction": "sum",
     "run": kd.evals.EveryNSteps(1),
