@@ -82,6 +82,7 @@ def environment():
 
 def run_tests(name, env, deadline):
     env = env | {"JAX_DEFAULT_MATMUL_PRECISION": "highest"}  # The tolerances are not for TF32.
+    env |= {"PYTEST_ADDOPTS": ""}  # The output is read below.
     flags = ["-q", "-rfEs", "--tb=short", "--color=no"]
     status, output = run(["-m", "pytest", *flags, *TESTS[name]], env, deadline)
     counts = re.findall(r"^(\d+ \w+.*) in [\d.]+s", output, re.MULTILINE)
