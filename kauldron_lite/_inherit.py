@@ -60,13 +60,21 @@ class Inheriting:
     )
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with some fields changed. A field given here is no longer inherited."""
+        """A copy with some fields changed.
+
+        Args:
+            **changes: New values by field name. The trainer no longer fills these fields in.
+        """
         inherited = vars(self).get("_inherited", {})
         kept = {name: filled for name, filled in inherited.items() if name not in changes}
         return _rebuilt(self, **changes, _inherited=kept)
 
     def update_from_root_cfg(self, root_cfg: Any) -> Self:
-        """A copy with its inherited fields taken from that trainer."""
+        """A copy with its unset fields filled in from a trainer.
+
+        Args:
+            root_cfg: The `Trainer` to take them from.
+        """
         return fill(self, root_cfg)
 
     def _assert_root_cfg_resolved(self) -> None:  # Subclasses written for Kauldron call it.

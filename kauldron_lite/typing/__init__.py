@@ -19,24 +19,44 @@ from kauldron_lite.typing._check import (
 )
 
 Array = ArrayType("Array", jaxtyping.Shaped)
+"""An array of any dtype, as in `Array["*b h w c"]`."""
 Num = ArrayType("Num", jaxtyping.Num)
+"""An array of integers, floats or complex numbers."""
 Bool = ArrayType("Bool", jaxtyping.Bool)
+"""An array of booleans."""
 Int = ArrayType("Int", jaxtyping.Integer)
+"""An array of signed or unsigned integers of any width."""
 Int32 = ArrayType("Int32", jaxtyping.Int32)
+"""An array of `int32`."""
 UInt8 = ArrayType("UInt8", jaxtyping.UInt8)
+"""An array of `uint8`."""
 UInt32 = ArrayType("UInt32", jaxtyping.UInt32)
+"""An array of `uint32`."""
 Float = ArrayType("Float", jaxtyping.Float)
+"""An array of floats of any width."""
 Float32 = ArrayType("Float32", jaxtyping.Float32)
+"""An array of `float32`."""
 Complex = ArrayType("Complex", jaxtyping.Complex)
-Integer, XArray, shape = Int, Array, Shape
-Scalar, ScalarFloat, ScalarInt = Array[""], Float[""], Int[""]
+"""An array of complex numbers."""
+Scalar = Array[""]
+"""An array with no axes."""
+ScalarFloat = Float[""]
+"""A float with no axes."""
+ScalarInt = Int[""]
+"""An integer with no axes."""
 PRNGKey = UInt32["2"] | ArrayType("Key", jaxtyping.Key, "")
+"""One JAX random key, from `jax.random.key` or `jax.random.PRNGKey`."""
 PRNGKeyLike = PRNGKey | int | Sequence[int]
-ArraySpec, ElementSpec = Array, PyTree
+"""A JAX random key, or a seed."""
 Axes = int | Sequence[int]
+"""One axis, or several."""
 DType = jax.typing.DTypeLike
+"""Anything that JAX takes as a dtype."""
 Initializer = Callable[..., Any]
+"""A function that makes a parameter's first value, as those of `jax.nn.initializers` do."""
 Schedule = Callable[[int], Any]
+"""A function of the step, as Optax's schedules are."""
+Integer, XArray, ArraySpec, ElementSpec, shape = Int, Array, Array, PyTree, Shape
 
 __all__ = [
     "Array",
