@@ -1,3 +1,3 @@
 """A functional JAX/Flax trainer. Start with `from kauldron_lite import kd, konfig`."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
