@@ -7,11 +7,17 @@ from markdown_it import MarkdownIt  # It comes with `rich`.
 
 ROOT = pathlib.Path(__file__).parents[2]
 README = ROOT / "README.md"
-ALL = [README, *sorted(ROOT.glob("docs/*.md"))]
+DOCS = ROOT / "docs"
+ALL = [README, *sorted(DOCS.rglob("*.md"))]
+
+
+def name(page):
+    """Such as `README`, `training` or `tutorials/sweep`."""
+    return page.relative_to(ROOT).with_suffix("").as_posix().removeprefix("docs/")
 
 
 def each(pages):
-    return pytest.mark.parametrize("page", list(pages), ids=lambda page: page.stem)
+    return pytest.mark.parametrize("page", list(pages), ids=name)
 
 
 def tokens(page):

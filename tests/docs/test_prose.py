@@ -106,10 +106,11 @@ def test_what_is_listed_as_absent_is_absent():
 
 
 def anchors(page):
-    """As GitHub makes them from the headings."""
+    """As GitHub makes them from the headings, and the site from the reference's entries."""
     tokens = pages.tokens(page)
     titles = [tokens[i + 1].content for i, x in enumerate(tokens) if x.type == "heading_open"]
-    return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}
+    entries = re.findall(r"^::: (\S+)$", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {*entries, *(re.sub(r"[^\w\- ]", "", x.lower()).replace(" ", "-") for x in titles)}
 
 
 def links(page):
@@ -131,4 +132,5 @@ def test_the_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     listed = " ".join(row[0][1] for row in pages.rows(pages.README) if row[0][0] == "Page")
-    assert [page.name for page in pages.ALL[1:] if f"(docs/{page.name})" not in listed] == []
+    names = [pages.name(page) for page in pages.ALL[1:] if page.parent.name != "reference"]
+    assert [name for name in names if f"(docs/{name}.md)" not in listed] == []
