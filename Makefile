@@ -12,7 +12,7 @@ GEMMA_VENV ?= .venv-gemma
 GEMMA_PYTHON ?= python3.12
 UV := UV_PYTHON_DOWNLOADS=never $(GEMMA_VENV)/uv/bin/uv
 
-.PHONY: gemma-check demo test lint bench gpu-check gpu-compile
+.PHONY: gemma-check demo test docs lint bench gpu-check gpu-compile
 .NOTPARALLEL:
 
 demo: $(VENV)/.demo $(CUDA)
@@ -21,7 +21,11 @@ demo: $(VENV)/.demo $(CUDA)
 test: $(VENV)/.dev
 	JAX_PLATFORMS=cpu $(BIN)/pytest -n auto --maxprocesses 4 -q
 
-lint: $(VENV)/.dev
+# MkDocs formats signatures with the ruff that it finds on the path.
+docs: $(VENV)/.dev
+	PATH="$(abspath $(BIN)):$$PATH" NO_MKDOCS_2_WARNING=1 mkdocs build
+
+lint: $(VENV)/.dev docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from kauldron_lite._errors import explain_missing_names
 
 if TYPE_CHECKING:
+    from kauldron_lite import _nn as nn
     from kauldron_lite import (
         callbacks,
         contrib,
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
         launch,
         losses,
         metrics,
-        nn,
         optim,
         random,
         sharding,

@@ -1,12 +1,15 @@
 """Kauldron's `kd.contrib`. Each part is imported when it is first used."""
 
 import importlib
-import pkgutil
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 from kauldron_lite._errors import explain_missing_names
 
-__all__ = [part.name for part in pkgutil.iter_modules(__path__) if part.name[0] != "_"]
+if TYPE_CHECKING:
+    from kauldron_lite.contrib import knnx, nn, train
+
+__all__ = ["knnx", "nn", "train"]
 
 
 def __getattr__(name: str) -> ModuleType:
