@@ -28,14 +28,25 @@ class HaltBounds(NamedTuple):
 
 
 class Trigger(abc.ABC):
-    """A set of steps. The loop runs the device straight to the nearest one."""
+    """Base of the rules that say at which steps a callback, hook or evaluator runs.
+
+    Between those steps the device trains without returning to Python.
+    """
 
     @abc.abstractmethod
     def fires_at(self, step: int) -> bool:
-        """Whether `step` is in the set. It is asked ahead of time, so it must be pure."""
+        """Whether to run at a step. It is called ahead of time and repeatedly, so it must be pure.
+
+        Args:
+            step: The number of updates made.
+        """
 
     def next_step(self, after: int) -> int | None:
-        """A step past `after` with no firing before it, or None if none is to come."""
+        """The next step that may fire, or None if none will. Override it to spare the search.
+
+        Args:
+            after: The step to search from, which is itself left out.
+        """
         ahead = range(after + 1, after + _LOOK_AHEAD)
         return next(filter(self.fires_at, ahead), ahead.stop)
 
@@ -54,10 +65,15 @@ class ValueTrigger(Trigger):
 
 @dataclasses.dataclass(frozen=True)
 class EveryNSteps(Trigger):
-    """Steps 0, n, 2n… With `skip_first`, step 0 is left out.
+    """Fires at steps 0, n, 2n and so on.
 
-    >>> EveryNSteps(100).next_step(after=250)
-    300
+    Attributes:
+        n: The number of steps between two firings.
+        skip_first: Leaves step 0 out.
+
+    Examples:
+        >>> EveryNSteps(100).next_step(after=250)
+        300
     """
 
     n: int
@@ -75,7 +91,12 @@ class EveryNSteps(Trigger):
 
 @dataclasses.dataclass(frozen=True)
 class EveryNEpochs(Trigger, Inheriting):
-    """The last step of every n-th epoch."""
+    """Fires at the last step of every n-th epoch.
+
+    Attributes:
+        n: The number of epochs between two firings.
+        steps_per_epoch: The length of an epoch.
+    """
 
     n: int = 1
     steps_per_epoch: int = dataclasses.field(default=inherit("steps_per_epoch"), kw_only=True)
@@ -100,9 +121,12 @@ class EveryNEpochs(Trigger, Inheriting):
 
 @dataclasses.dataclass(frozen=True)
 class EveryNSeconds(Trigger):
-    """A step soon after `n` seconds have passed since the launch, or since it last fired.
+    """Fires by the clock, at a step soon after the time has passed.
 
-    All processes choose the same step, and the choice changes no bit of the weights.
+    All processes choose the same step, and the choice does not change the weights.
+
+    Attributes:
+        n: The seconds since the call of `train()`, or since the last firing ended.
     """
 
     n: float
@@ -119,7 +143,11 @@ class EveryNSeconds(Trigger):
 
 @dataclasses.dataclass(frozen=True)
 class Once(Trigger):
-    """One step."""
+    """Fires at one step.
+
+    Attributes:
+        step: That step.
+    """
 
     step: int
 

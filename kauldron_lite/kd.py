@@ -1,4 +1,7 @@
-"""The public namespace. Each part is imported when it is first used."""
+"""The public namespace. Each part is imported when it is first used.
+
+Start with `help(kd.train.Trainer)`. `dir(kd)` lists the parts, and `help(kd.data)` describes one.
+"""
 
 import importlib
 from types import ModuleType

@@ -26,11 +26,19 @@ _METHODS = {
 class PRNGKey:
     """A JAX key, or an array of them, whose methods are the functions of `jax.random`.
 
-    >>> first, second = PRNGKey(0).fold_in("noise").split()
-    >>> first.normal((2, 3)).shape
-    (2, 3)
+    It passes through `jit`, `vmap` and `scan`.
 
-    It passes through `jit`, `vmap` and `scan`. Give Flax and `jax.random` the plain key, `rng`.
+    Args:
+        seed_or_rng: A whole number, or a JAX key.
+        impl: The name of JAX's generator for a seed, such as "rbg". None takes the default.
+
+    Attributes:
+        rng: The plain key, which Flax and `jax.random` need.
+
+    Examples:
+        >>> first, second = PRNGKey(0).fold_in("noise").split()
+        >>> first.normal((2, 3)).shape
+        (2, 3)
     """
 
     rng: jax.Array
@@ -47,11 +55,19 @@ class PRNGKey:
             raise UserError(f"PRNGKey takes a whole number or a JAX key, not {value!r}.")
 
     def split(self, n: int = 2) -> Self:
-        """`n` new keys, to unpack, index or `vmap` over."""
+        """New keys, to unpack, index or `vmap` over.
+
+        Args:
+            n: How many.
+        """
         return type(self)(jax.random.split(self.rng, n))
 
     def fold_in(self, data: Any) -> Self:
-        """A new key for an int or a string, the same in every process."""
+        """A new key that depends on this one and on `data`, and is the same in every process.
+
+        Args:
+            data: An int or a string.
+        """
         if isinstance(data, str):
             data = np.uint32(int.from_bytes(hashlib.sha1(data.encode()).digest()[:4], "big"))
         return type(self)(jax.random.fold_in(self.rng, data))

@@ -43,53 +43,114 @@ class RunInfo:
 
 
 class Callback:
-    """Override the events that you need. One that nobody overrides costs nothing.
+    """Base of the callbacks. Override the events that you need; the others cost nothing.
 
     Attributes:
-        when: The steps that get `on_step_begin` and `on_step_end`.
-        needs: Keys of the step's `Context`, such as "grads", to make readable by `ctx.get`.
+        when: The steps that get `on_step_begin` and `on_step_end`. The default, every step, is the
+            slowest.
+        needs: Keys of the step's `kd.train.Context`, such as "grads", that `ctx.get` may read.
+
+    Examples:
+        >>> class StopWhenLow(Callback):
+        ...     when = EveryNSteps(100)
+        ...
+        ...     def on_step_end(self, ctx):
+        ...         if ctx.loss < 0.01:
+        ...             ctx.request_stop("the loss is low enough")
     """
 
     when: Trigger = EveryNSteps(1)
     needs: Sequence[str] = ()
 
     def on_train_begin(self, ctx: StepContext) -> None:
-        """At each launch, after any checkpoint has been restored."""
+        """Called at the start of each `train()`, after any checkpoint has been restored.
+
+        Args:
+            ctx: The step that training starts from.
+        """
 
     def on_epoch_begin(self, ctx: StepContext) -> None:
-        """Before the first update of an epoch."""
+        """Called before the first update of an epoch.
+
+        Args:
+            ctx: Its `epoch` is the one that begins.
+        """
 
     def on_step_begin(self, ctx: StepContext) -> None:
-        """Before the update that makes `ctx.step`."""
+        """Called before the update that makes `ctx.step`, at the steps of `when`.
+
+        Args:
+            ctx: Also has `batch`.
+        """
 
     def on_backward(self, backward: Backward, context: Context) -> tuple[Any, Context]:
-        """Traced into every step. Returns `(grads, context)`, as `backward(context)` does."""
+        """Changes how the gradients are taken. It is traced into the step, so it must be pure.
+
+        Args:
+            backward: Takes a context. Returns the whole batch's gradients, accumulated and
+                unscaled, and the context of the forward pass.
+            context: The step's `kd.train.Context` before the forward pass.
+
+        Returns:
+            The gradients and a context, as `backward(context)` does.
+        """
         return backward(context)
 
     def on_step_end(self, ctx: StepContext) -> None:
-        """After the update, and before its row is written."""
+        """Called after the update and before it is logged, at the steps of `when`.
+
+        Args:
+            ctx: Also has `batch`, `loss`, `grad_norm`, `lr`, `metrics` and `get`.
+        """
 
     def on_eval_batch(self, ctx: StepContext) -> None:
-        """After each batch of an `Evaluator`."""
+        """Called after each batch of a `kd.evals.Evaluator`.
+
+        Args:
+            ctx: Also has `batch`, `loss`, `metrics` and `get`.
+        """
 
     def on_eval_end(self, ctx: StepContext) -> None:
-        """After the evaluators of a step have run."""
+        """Called after the evaluators of a step have run.
+
+        Args:
+            ctx: Also has their `metrics`.
+        """
 
     def on_epoch_end(self, ctx: StepContext) -> None:
-        """After the last step of an epoch and its evaluation."""
+        """Called after the last step of an epoch and its evaluation.
+
+        Args:
+            ctx: Also has `metrics`, and the epoch's mean as `loss`.
+        """
 
     def on_checkpoint_save(self, ctx: StepContext) -> None:
-        """Once the checkpoint of `ctx.step` is durable, and before any later event."""
+        """Called once the checkpoint of `ctx.step` is safely on disk, and before any later event.
+
+        Args:
+            ctx: Also has `path`, but no `state`.
+        """
 
     def on_train_end(self, ctx: StepContext) -> None:
-        """At the end of each launch, also after an error."""
+        """Called at the end of each `train()`, also after an error.
+
+        Args:
+            ctx: Also has `reason` and `metrics`.
+        """
 
     def state_dict(self) -> dict[str, Any]:
-        """Progress to keep in checkpoints: numbers, text, arrays, and containers of them."""
+        """The progress to save with each checkpoint, under the callback's name.
+
+        It may hold numbers, text, bytes, arrays, and dicts, lists, tuples and sets of them.
+        """
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Takes back what `state_dict` gave, on a resume."""
+        """Restores the progress on a resume or a rewind.
+
+        Args:
+            state: What `state_dict` returned.
+        """
 
     def _before_update(self, ctx: StepContext) -> None:
         """After every `on_step_begin`. If the update halts the device, again with its loss."""

@@ -82,7 +82,9 @@ class Event:
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class StepContext:
-    """One event of a run. A value that does not apply to it is None.
+    """What a callback is told of an event, and how it acts on the run.
+
+    A value that does not apply to the event is None. Requests act at this step, in every process.
 
     Attributes:
         step: The number of updates made. In `on_step_begin`, the step about to be made.
@@ -91,21 +93,25 @@ class StepContext:
         is_training: False during an evaluation.
         is_primary: Whether this process is the one that should write files.
         workdir: The run's folder.
-        config: The `Trainer`.
+        config: The `kd.train.Trainer`.
         model: The Flax module.
         optimizer: The Optax transformation.
         loss: The total loss of the batch. In `on_epoch_end`, its mean over the epoch.
-        grad_norm: The norm of the gradients, before the optimizer clips them.
-        lr: The learning rate that was applied.
-        tokens_seen: The tokens of all updates so far, as `Trainer.tokens` counts them.
+        grad_norm: The norm of the gradients before clipping. Frozen weights are left out.
+        lr: The learning rate that was applied. It is known if the optimizer uses
+            `optax.inject_hyperparams`, or if `Trainer.schedules` has it as `learning_rate` or `lr`.
+            It is None for a skipped update.
+        tokens_seen: The tokens of all updates so far, if `Trainer.tokens` is set.
         memory_mb: The memory in use on a device, or on the CPU by this process, in MiB.
-        metrics: The step's row, or the results of an evaluation, an epoch or the run.
+        metrics: The results of the step, evaluation, epoch or run, by names such as
+            `train/losses/total` and `eval/metrics/accuracy`. The first part can be left out where
+            the rest is unique.
         path: The checkpoint's folder, in `on_checkpoint_save`.
-        history: The run's `History` callback.
+        history: The run's `kd.callbacks.History`, if it has one.
         reason: Why the run ended, in `on_train_end`: "finished", "stopped", "interrupted" or
             "error".
         rewinds: Every rewind of the run so far, with its `from_step`, `step`, `skip_batches` and
-            `reason`. Unlike a callback's own state, a rewind does not take these back.
+            `reason`. Unlike a callback's own state, a rewind does not reset these.
     """
 
     step: int
@@ -131,7 +137,7 @@ class StepContext:
 
     @functools.cached_property
     def state(self) -> TrainState | None:
-        """The current state. Once read it stays readable, at the price of one copy."""
+        """The current state, as a copy that you may keep. Read it during the event."""
         return self._controls("state").snapshot() if self._event.has_state else None
 
     @functools.cached_property
@@ -140,7 +146,12 @@ class StepContext:
         return self._event.batch()
 
     def get(self, key: str) -> Any:
-        """The value at a key of the step's `Context`, which `needs` must cover."""
+        """A value of the step, such as a gradient or a prediction.
+
+        Args:
+            key: A key into the step's `kd.train.Context`, at or below one in the callback's
+                `needs`.
+        """
         known = {"batch": lambda: self.batch}
         for need in self._event.needs:
             known[need] = functools.partial((self._event.values or {}).get, need)
@@ -154,17 +165,27 @@ class StepContext:
         raise UserError(f"To get {key!r}, list it or {parts[0]!r} in the callback's `needs`.")
 
     def log(self, values: Mapping[str, Any]) -> None:
-        """Adds numbers, images, histograms or texts to the train row of this step."""
+        """Logs values with this step's train metrics. In a step event, the step is then logged.
+
+        Args:
+            values: Numbers, images, histograms or texts, by tag.
+        """
         numbers = self._controls("log").log(self.step, values)
         if self.metrics is not None:
             self.metrics._values.update(numbers)
 
     def request_stop(self, reason: str | None = None) -> None:
-        """Ends training after this step's events, with a checkpoint. `reason` is printed."""
+        """Saves and ends training after this step's events.
+
+        To stay stopped when the run is started again, ask again in `on_train_begin`.
+
+        Args:
+            reason: Printed with the stop.
+        """
         self._controls("request_stop").request(Request.STOP, reason)
 
     def request_save(self) -> None:
-        """Saves a checkpoint of this step."""
+        """Saves a checkpoint after this step's other events."""
         self._controls("request_save").request(Request.SAVE)
 
     def request_eval(self) -> None:
@@ -175,15 +196,19 @@ class StepContext:
         """Goes back to a checkpoint, with every callback's state and the logs, and trains on.
 
         Args:
-            step: The checkpoint's. By default the latest.
-            skip_batches: How many batches to pass over there. With none, the run repeats itself.
+            step: The checkpoint to go back to. None takes the latest.
+            skip_batches: How many batches to skip from there. With 0, the run repeats itself.
         """
         require_count("The step to rewind to", 0 if step is None else step, least=0)
         require_count("skip_batches", skip_batches, least=0)
         self._controls("request_rewind").request_rewind(step, skip_batches)
 
     def replace_state(self, state: TrainState) -> None:
-        """Goes on from `state`, which must have the same step, structure, shapes and types."""
+        """Continues training from another state. Every process must call it.
+
+        Args:
+            state: A state with the same step, structure, shapes and types.
+        """
         controls = self._controls("replace_state")
         if not self._event.has_state:
             raise UserError("This event has no state to replace.")

@@ -15,10 +15,12 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(kw_only=True, eq=False)
 class NanGuard(Callback):
-    """Skips an update whose loss or gradient is not finite, where the default is an error.
+    """Skips an update whose loss or gradient is NaN or infinite, and names the layer.
+
+    Without a guard, such an update is an error.
 
     Attributes:
-        max_skips: How many updates of the whole run may be skipped. One more is the error.
+        max_skips: How many updates of the whole run may be skipped. One more is an error.
         skipped: For each skipped step, what went wrong in it.
     """
 
@@ -47,10 +49,13 @@ class NanGuard(Callback):
 
 @dataclasses.dataclass(eq=False)
 class TimeLimit(Callback):
-    """Saves and ends each launch soon after `seconds`. The run stays unfinished, as after SIGTERM.
+    """Saves and returns from `train()` after a time. The next `train()` resumes.
 
-    The time counts from the call of `train()`, which then returns. Leave room for three steps,
-    an evaluation that is due, and the save.
+    The run stays unfinished, as after SIGTERM.
+
+    Attributes:
+        seconds: The time from each call of `train()`. Leave room for three more steps, an
+            evaluation that is due, and the save.
     """
 
     seconds: float

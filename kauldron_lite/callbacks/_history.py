@@ -16,15 +16,16 @@ _Row = dict[str, Any]
 
 @dataclasses.dataclass(eq=False)
 class History(Callback):
-    """Keeps rows by step, epoch and evaluation, also across a resume.
+    """Keeps a run's losses and metrics in memory, also across a resume.
 
-    Each row is a dict of `step` and full names such as `train/losses/total`.
+    `history["eval/losses/total"]` lists the values of one name. Each row is a dict of `step` and
+    such names.
 
     Attributes:
         when: The steps to keep. Fewer steps let the loop run faster.
         steps: The train rows.
-        epochs: One row an epoch, with its `epoch` and any evaluation at its end. The total loss
-            is the mean over all its steps, and the other values are means over the kept steps.
+        epochs: One row an epoch, with its `epoch` and any evaluation at its end. The total loss is
+            the mean over all its finite steps, and the other values are means over the kept steps.
         evals: One row for each step at which evaluators ran.
     """
 

@@ -18,13 +18,15 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(kw_only=True, eq=False)
 class Throughput(Callback):
-    """Logs `perf_stats/tokens_per_sec` and `perf_stats/mfu`, for the tokens of `Trainer.tokens`.
+    """Logs tokens a second and model FLOPs utilisation (MFU). It needs `Trainer.tokens`.
 
-    Compilation, evaluation and saving are left out of the time.
+    The tags are `perf_stats/tokens_per_sec` and `perf_stats/mfu`. Compilation, evaluation and
+    saving are left out of the time.
 
     Attributes:
+        when: The steps to log at.
         flops_per_token: The model's operations for one token, forward and backward.
-        peak_flops: The operations a second of one device. MFU needs both.
+        peak_flops: The operations a second of one device. MFU needs this and `flops_per_token`.
     """
 
     when: Trigger = EveryNSteps(100)
@@ -61,9 +63,12 @@ class Throughput(Callback):
 
 @dataclasses.dataclass(kw_only=True, eq=False)
 class LayerStats(Callback):
-    """Logs the norm, mean, deviation and largest size of each parameter and its gradient.
+    """Logs statistics of each parameter and its gradient: `norm`, `mean`, `std` and `max_abs`.
 
     The tags are like `layers/grads.head.kernel/norm`. Parameters are those before the update.
+
+    Attributes:
+        when: The steps to log at.
     """
 
     when: Trigger = EveryNSteps(100)
@@ -87,20 +92,22 @@ def _statistics(arrays: dict[str, jax.Array]) -> dict[str, Any]:
 
 @dataclasses.dataclass(kw_only=True, eq=False)
 class Profiler(Callback):
-    """Writes a trace for Perfetto and XProf into `<workdir>/profile`.
+    """Writes a trace for Perfetto and XProf into `<workdir>/profile`. It is `Trainer.profiler`.
 
     Attributes:
         first_profile: The step after which the trace starts.
         num_profile_steps: How many updates it covers.
-        every_steps: Traces again after each such stretch.
+        every_steps: Traces again every so many steps. None traces once.
         all_host: Whether every process traces, or only the first.
+        profile_duration_ms: Accepted for Kauldron's configs. It has no effect.
+        every_secs: Accepted for Kauldron's configs. It has no effect.
+        on_colab: Accepted for Kauldron's configs. It has no effect.
     """
 
     first_profile: int = 10
     num_profile_steps: int = 5
     every_steps: int | None = None
     all_host: bool = False
-    # Kauldron's settings that have no effect here.
     profile_duration_ms: int | None = dataclasses.field(default=None, repr=False)
     every_secs: float | None = dataclasses.field(default=None, repr=False)
     on_colab: bool = dataclasses.field(default=True, repr=False)

@@ -68,7 +68,9 @@ class _Plateau(Callback):
 
 @dataclasses.dataclass(kw_only=True, eq=False)
 class EarlyStopping(_Plateau):
-    """Stops once `metric` has failed to improve `patience` times in a row.
+    """Stops training once a metric has failed to improve `patience` times in a row.
+
+    A stopped run stays stopped when it is started again, unless its new settings allow more.
 
     Attributes:
         metric: A full name, such as "eval/losses/total". A train metric is read every
@@ -76,7 +78,7 @@ class EarlyStopping(_Plateau):
         mode: Whether lower ("min") or higher ("max") is better.
         patience: How many readings in a row may fail to improve.
         min_delta: By how much a reading must beat the best one to count as better.
-        readings: Each `(step, value)` so far. A relaunch judges them by its own settings.
+        readings: Each `(step, value)` so far.
     """
 
     def on_train_begin(self, ctx: StepContext) -> None:
@@ -91,12 +93,17 @@ class EarlyStopping(_Plateau):
 
 @dataclasses.dataclass(kw_only=True, eq=False)
 class ReduceOnPlateau(_Plateau):
-    """Lowers the rate each time that `metric` has failed to improve `patience` more times.
+    """Lowers the learning rate whenever a metric has failed to improve `patience` more times.
 
-    `metric`, `mode`, `patience` and `min_delta` are as for `EarlyStopping`.
+    The optimizer must keep the rate in its state, as under `optax.inject_hyperparams`.
 
     Attributes:
-        factor: What the rate is multiplied by.
+        metric: A full name, such as "eval/losses/total". A train metric is read every
+            `log_metrics_every` steps.
+        mode: Whether lower ("min") or higher ("max") is better.
+        patience: How many readings in a row may fail to improve.
+        min_delta: By how much a reading must beat the best one to count as better.
+        factor: What the rate is multiplied by, below 1.
         min_value: The rate is not lowered below this.
         hyperparam: The name under which `optax.inject_hyperparams` keeps the rate.
     """

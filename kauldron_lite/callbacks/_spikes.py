@@ -38,15 +38,15 @@ _FORGETTING = 0.05  # How far the best level moves towards a higher one at each 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
 class SpikeGuard(Callback):
-    """Refuses updates that are spikes or not finite, and rewinds a run that has diverged.
+    """Skips updates that are loss spikes or not finite, and rewinds a run that has diverged.
 
-    It changes no bit of a healthy run. With no checkpoints, it only refuses updates.
+    A healthy run is bit for bit the same with it. With no checkpoints, it only skips updates.
 
     Attributes:
-        tolerance: Scales the room between the usual values and a spike.
-        patience: After so many refusals in twice as many steps, or a loss that stays high for so
-            many steps, it rewinds if the weights are at fault. If the data is, it accepts the
-            new level.
+        tolerance: Scales the gap between the usual values and a spike. Higher skips less.
+        patience: After this many skips in twice as many steps, or a loss that stays high for this
+            many steps, it rewinds if the weights have become worse. If the data has changed, it
+            accepts the new level, so a longer run of bad but finite batches is trained on.
         max_rewinds: How many rewinds may come within 1,000 steps. One more is an error.
     """
 
@@ -323,7 +323,7 @@ class _Policy(Guard):
             healthy = marks[-1].step if marks else past.rewinds[-1].step
             advice = (
                 f"SpikeGuard has rewound {tries} time(s) for this, and gives up. The run was last "
-                f"healthy at step {healthy}. Lower the learning rate or mend the data, "
+                f"healthy at step {healthy}. Lower the learning rate or fix the data, "
                 "rewind to a checkpoint before that step, and launch again."
             )
         else:

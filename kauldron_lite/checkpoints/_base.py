@@ -17,9 +17,10 @@ _Result = TypeVar("_Result")
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class BaseCheckpointer(Inheriting):
-    """What a trainer asks of a checkpointer, with the answers of one that stores nothing.
+    """The methods of every checkpointer. This base class stores nothing.
 
-    With several processes, all must call the same methods in the same order.
+    Use one in a `with` block to wait for its last save. With several processes, all must call the
+    same methods in the same order.
     """
 
     @property
@@ -29,7 +30,7 @@ class BaseCheckpointer(Inheriting):
 
     @property
     def all_steps(self) -> list[int]:
-        """The committed steps in order, fresh from the disk."""
+        """The steps of the complete checkpoints in order, read anew from the disk."""
         return []
 
     @property
@@ -39,18 +40,28 @@ class BaseCheckpointer(Inheriting):
 
     @property
     def best_step(self) -> int | None:
-        """The committed step with the best metric."""
+        """The step of the checkpoint with the best metric, if one is ranked."""
         return None
 
     def should_save(self, step: int) -> bool:
-        """Whether `step` is one to save at."""
+        """Whether the interval or `save_on_steps` asks for a save.
+
+        Args:
+            step: The number of updates made.
+        """
         return self.when.fires_at(step)
 
     def _is_overdue(self, seconds: float) -> bool:
         return False
 
     def maybe_save(self, state: Any, *, step: int, **options: Any) -> bool:
-        """Calls `save` if `step` is one to save at."""
+        """Saves if `should_save(step)`, and returns whether it did.
+
+        Args:
+            state: What to save.
+            step: The number of updates made.
+            **options: The other arguments of `save`.
+        """
         return self.should_save(step) and self.save(state, step=step, **options)
 
     def save(
@@ -62,44 +73,64 @@ class BaseCheckpointer(Inheriting):
         metrics: Mapping[str, float] | None = None,
         progress: Any = None,
     ) -> bool:
-        """Waits for the last save, starts this one, and says whether it did.
+        """Waits for the last save, starts this one in the background, and returns whether it did.
 
-        On return, the state's buffers may be donated. `force` replaces a step that exists.
-        `metrics` have names like `eval/losses/total`. `progress` is any JSON value.
+        Args:
+            state: A `kd.train.TrainState`, or any pytree of arrays and numbers. Its buffers may be
+                donated once this returns.
+            step: The checkpoint's step.
+            force: Replaces a step that exists, which is otherwise an error.
+            metrics: What to rank checkpoints by, with names like `eval/losses/total`.
+            progress: Any JSON value, for `read_progress`.
         """
         return False
 
     def poll(self) -> list[int]:
-        """The steps that became durable since the last call. It raises if a save has failed."""
+        """The steps whose saves have finished since the last call. It raises if one has failed."""
         return []
 
     def wait_until_finished(self) -> None:
-        """Waits until the last save is durable, and raises if it failed."""
+        """Waits until the last save is safely on disk, and raises if it failed."""
 
     def restore(
         self, state: _State, *, step: int = -1, noop_if_missing: bool = False, donate: bool = True
     ) -> _State:
-        """Verifies and reads a step, by default the latest. It changes no file.
+        """Verifies and reads a checkpoint. It changes no file, so it is safe beside a trainer.
 
-        `state` holds arrays or `jax.ShapeDtypeStruct`s, and gives the result its shardings. Where
-        `state.opt_state` is None, that is not read. `donate` frees the arrays of `state` first.
-        `noop_if_missing` returns `state` if the run never had a checkpoint.
+        Args:
+            state: Arrays or `jax.ShapeDtypeStruct`s. The result has their shardings, whatever
+                devices wrote the checkpoint. If `state.opt_state` is None, that is not read.
+            step: The checkpoint to read; -1 is the latest.
+            noop_if_missing: Returns `state` if the run never had a checkpoint.
+            donate: Frees the arrays of `state` first.
         """
         return state
 
     def resume(self, state_spec: _State) -> tuple[_State, Any] | None:
         """The state and progress of the newest valid checkpoint, or None for a new run.
 
-        Only the workdir's one writer may call it: it tidies up, and sets damaged steps aside.
+        Only the process that writes to the workdir may call it: it removes unfinished saves, and
+        renames damaged ones.
+
+        Args:
+            state_spec: The shapes, types and shardings of the state, such as `trainer.state_specs`.
         """
         return None
 
     def read_progress(self, step: int = -1) -> Any:
-        """The `progress` that was saved with a step."""
+        """The `progress` that was saved with a checkpoint. Tuples come back as lists.
+
+        Args:
+            step: The checkpoint to read; -1 is the latest.
+        """
         raise MissingCheckpointError(f"{type(self).__name__} has no checkpoints.")
 
     def path(self, step: int) -> epath.Path | None:
-        """The folder of a step, or None where nothing is stored."""
+        """The folder of a checkpoint, or None if nothing is stored.
+
+        Args:
+            step: The checkpoint's step.
+        """
         return None
 
     def _check_metric_names(self, names: Iterable[str]) -> None:

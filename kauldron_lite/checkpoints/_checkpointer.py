@@ -52,19 +52,32 @@ class _Saves:
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Checkpointer(BaseCheckpointer):
-    """Saves in the background, with checksums, into `<workdir>/checkpoints`.
+    """Saves checkpoints in the background, with checksums, into `<workdir>/checkpoints`.
+
+    A trainer also saves its last step. `kd.ckpts.BaseCheckpointer` describes the methods.
 
     Attributes:
-        workdir: The run's folder. With None, nothing is saved.
-        save_interval_steps: Save at its multiples.
-        save_interval_secs: Also save once this long has passed without a save.
-        save_on_steps: Save at these steps too.
+        workdir: The run's folder, local or `gs://`. With None, nothing is saved.
+        save_interval_steps: Saves at its multiples, but not at step 0. None turns this off.
+        save_interval_secs: Also saves once this long has passed without a save.
+        save_on_steps: Also saves at these steps.
         max_to_keep: How many of the latest to keep, or with `best_metric_path`, of the best. None
             keeps all. The latest is always kept.
-        keep_period: Also keep the steps that are its multiples.
-        keep_time_interval: Also keep the first checkpoint, and one in every such stretch of time.
-        best_metric_path: The metric that ranks checkpoints, such as `eval/losses/total`.
+        keep_period: Also keeps the steps that are its multiples.
+        keep_time_interval: Also keeps the first checkpoint, and each that comes this long after the
+            last one so kept.
+        best_metric_path: The metric that ranks checkpoints, as `<train or evaluator>/<tag>`, such
+            as `eval/losses/total`. Kauldron's `eval.accuracy` means `eval/metrics/accuracy`.
         best_mode: Whether its "max" or its "min" is best.
+        never_save_step_zero: Accepted for Kauldron's configs. It has no effect.
+        lightweight_initialize: Accepted for Kauldron's configs. It has no effect.
+        fast: Accepted for Kauldron's configs. It has no effect.
+        create: Accepted for Kauldron's configs. It has no effect.
+
+    Examples:
+        >>> checkpointer = Checkpointer(workdir="runs/example", save_interval_steps=500)
+        >>> checkpointer.should_save(1000), checkpointer.should_save(1200)
+        (True, False)
     """
 
     workdir: epath.PathLike | None = inherit("workdir")
@@ -76,7 +89,6 @@ class Checkpointer(BaseCheckpointer):
     keep_time_interval: datetime.timedelta | None = None
     best_metric_path: str | None = None
     best_mode: str = "max"
-    # Kauldron's switches that have no effect here.
     never_save_step_zero: bool = dataclasses.field(default=True, repr=False)
     lightweight_initialize: bool = dataclasses.field(default=False, repr=False)
     fast: bool = dataclasses.field(default=True, repr=False)

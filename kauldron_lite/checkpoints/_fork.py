@@ -23,9 +23,10 @@ class Forked(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Fork(InitTransform):
-    """Goes on from another run's checkpoint: its state, step, data position and callbacks' states.
+    """An `init_transform` that continues another run from one of its checkpoints.
 
-    With the same config, the new run has the other's bits. The other run is only read.
+    It takes the state, the step, the position in the data and the callbacks' states. With the same
+    config, the new run matches the other bit for bit. The other run is only read.
 
     Attributes:
         workdir: The other run's folder.

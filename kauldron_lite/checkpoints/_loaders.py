@@ -23,7 +23,11 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class _Chain(InitTransform, Inheriting):
-    """Holds the transforms in a field, where a trainer finds those that inherit from it."""
+    """Holds the transforms in a field, where a trainer finds those that inherit from it.
+
+    Attributes:
+        transforms: The transforms by name, in order.
+    """
 
     transforms: Mapping[str, InitTransform]
 
@@ -39,7 +43,11 @@ class _Chain(InitTransform, Inheriting):
 
 
 class MultiTransform(_Chain):
-    """Applies several init transforms, in the order of their keywords."""
+    """Applies several init transforms, one after the other.
+
+    Args:
+        **transforms: The transforms in order, under names of your choice.
+    """
 
     def __init__(self, **transforms: InitTransform) -> None:
         for name, transform in transforms.items():
@@ -50,17 +58,20 @@ class MultiTransform(_Chain):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PartialKauldronLoader(InitTransform):
-    """Loads parts of the state from a checkpoint that we or Kauldron wrote.
+    """An `init_transform` that loads weights from a kauldron_lite or Kauldron checkpoint.
 
     Attributes:
         workdir: The other run's folder.
         new_to_old: For paths in the new state, their paths in the checkpoint. They start with
             `params`, `collections`, `opt_state` or `step`. A part of `params` brings that part of
             each collection with it, such as its batch statistics.
-        step: The checkpoint to read; -1 is the latest.
-        ignore_model_keys: Patterns, such as `head.*`, of leaves that the checkpoint may lack. They
-            start below the paths of `new_to_old`.
-        ignore_restored_keys: Patterns of the checkpoint's leaves to leave out.
+        step: The checkpoint to read; -1 is the latest. A loaded `step` is the one inside the saved
+            state.
+        ignore_model_keys: Patterns of arrays that the checkpoint may lack, which keep their initial
+            values. They start below the paths of `new_to_old`, and take `*` and `**`: `head`,
+            `head.*`, `**.bias`.
+        ignore_restored_keys: Patterns of the checkpoint's arrays to leave out.
+        lightweight_initialize: Accepted for Kauldron's configs. It has no effect.
     """
 
     workdir: epath.PathLike
@@ -70,7 +81,7 @@ class PartialKauldronLoader(InitTransform):
     step: int = -1
     ignore_model_keys: Sequence[str] = ()
     ignore_restored_keys: Sequence[str] = ()
-    lightweight_initialize: bool = dataclasses.field(default=False, repr=False)  # No effect.
+    lightweight_initialize: bool = dataclasses.field(default=False, repr=False)
 
     def __post_init__(self) -> None:
         require_count("PartialKauldronLoader.step", self.step, least=-1)

@@ -30,9 +30,10 @@ _Tensors = dict[str, np.ndarray]
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class SafetensorsLoader(InitTransform, Inheriting):
-    """Loads every weight of the model from a tensor, and every tensor into a weight.
+    """An `init_transform` that loads the model's weights from safetensors files.
 
-    Only the adapters of a `kd.nn.Lora` stay as they are when the files hold none.
+    Every weight needs a tensor, and every tensor a weight. Only the adapters of a `kd.nn.Lora` stay
+    as they are when the files hold none.
 
     Attributes:
         source: A folder, local or in `gs://`, or the name of a model on the Hugging Face Hub.
@@ -41,6 +42,7 @@ class SafetensorsLoader(InitTransform, Inheriting):
         revision: The branch, tag or commit on the Hub.
         ignore_model_keys: Patterns, such as `head.*`, of weights that the files may lack.
         ignore_restored_keys: Patterns of tensors to leave out, as `layout` has named them.
+        model: The model that defines `layout`.
     """
 
     source: Source

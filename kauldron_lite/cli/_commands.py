@@ -51,7 +51,7 @@ def add_commands(commands: Any) -> None:
 
 
 def _train(args: argparse.Namespace) -> None:
-    """Train, or carry on from the workdir's latest checkpoint."""
+    """Train, or resume from the workdir's latest checkpoint."""
     load_trainer(args).train()
 
 

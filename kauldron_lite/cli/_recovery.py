@@ -11,11 +11,11 @@ def add_rewind_flags(parser: argparse.ArgumentParser) -> None:
     add_config_flags(parser)
     add = parser.add_argument
     add("--step", type=int, required=True, metavar="N", help="the checkpoint to go back to")
-    add("--skip_batches", type=int, default=0, metavar="N", help="how many to pass over there")
+    add("--skip_batches", type=int, default=0, metavar="N", help="batches to skip from there")
 
 
 def rewind(args: argparse.Namespace) -> None:
-    """Take a run back to a checkpoint. The next `train` goes on from there."""
+    """Take a run back to a checkpoint. The next `train` resumes from there."""
     load_trainer(args).rewind(args.step, args.skip_batches)
 
 
@@ -23,12 +23,12 @@ def add_replay_flags(parser: argparse.ArgumentParser) -> None:
     """Declares the flags of `replay`."""
     add_config_flags(parser)
     add = parser.add_argument
-    add("--step", type=int, required=True, metavar="N", help="the step that the update made")
+    add("--step", type=int, required=True, metavar="N", help="the step to recompute")
     add("--top", type=int, default=5, metavar="N", help="examples and layers to list (default: 5)")
 
 
 def replay(args: argparse.Namespace) -> None:
-    """Make a past update again, and show its worst examples and its largest gradients."""
+    """Recompute a past update, and show its worst examples and its largest gradients."""
     require_count("--top", args.top)
     trainer = load_trainer(args)
     # Imported here so that `--help` does not wait for JAX.

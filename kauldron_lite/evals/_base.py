@@ -33,10 +33,10 @@ class EvaluatorBase(Inheriting):
 
     Attributes:
         name: Its key in `Trainer.evals`, and its folder in the workdir.
-        run: When it runs.
-        writer: Where it writes. By default the trainer's writer, under `name`.
+        run: When it runs, such as `kd.evals.EveryNSteps(100)`.
+        writer: Where it logs, under `name`.
         base_cfg: The trainer.
-        discard_opt: Promises that it needs no optimizer state, so a watching job reads none.
+        discard_opt: Promises that it needs no optimizer state, so an evaluation job reads none.
     """
 
     name: str = "eval"
@@ -74,15 +74,26 @@ class EvaluatorBase(Inheriting):
             adapt_field(self, "writer", dataclasses.replace(self.writer, collection=self.name))
 
     def evaluate(self, state: TrainState, step: int) -> Any:
-        """Evaluates `state` and writes the results.
+        """Evaluates a state and logs the results.
 
-        Return them too, as an `AuxiliariesState` or a dict by tag, and callbacks will see them.
-        Where the optimizer prescribes other weights for evaluation, `state` arrives with those.
+        Args:
+            state: The state. If the optimizer prescribes other weights for evaluation, it has
+                those. The next update reuses its memory, so copy what you want to keep.
+            step: The step to log under.
+
+        Returns:
+            The results, as a `kd.train.AuxiliariesState` or a dict by tag. The console, the
+            callbacks and `best_metric_path` read them.
         """
         raise NotImplementedError(f"{type(self).__name__} must define evaluate(state, step).")
 
     def maybe_eval(self, *, step: int, state: TrainState) -> Any:
-        """Calls `evaluate` if `run` fires at `step`."""
+        """Calls `evaluate` if `run` fires at this step, and otherwise returns None.
+
+        Args:
+            step: The number of updates made.
+            state: The state to evaluate.
+        """
         return self.evaluate(state, step) if self.run.fires_at(step) else None
 
     def _check(self, state_specs: TrainState) -> list[str]:
@@ -95,7 +106,11 @@ class EvaluatorBase(Inheriting):
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class FunctionEvaluator(EvaluatorBase):
-    """Writes the dict of numbers that `fn(state)` returns, under `metrics/`."""
+    """Logs the numbers that a function of the state returns, under `metrics/`.
+
+    Attributes:
+        fn: Takes a `kd.train.TrainState`, and returns a dict of numbers.
+    """
 
     fn: Callable[[TrainState], Mapping[str, Any]]
 

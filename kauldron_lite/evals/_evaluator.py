@@ -65,15 +65,29 @@ Observer = Callable[[int, Any, dict[str, float], Callable[[Sequence[str]], dict[
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Evaluator(EvaluatorBase):
-    """Computes losses, metrics and summaries over `ds`, counting every example exactly once.
+    """Computes losses, metrics and summaries over a data set, counting every example once.
 
     Attributes:
-        num_batches: Stop after this many batches. None takes one whole pass.
-        cache: Keep the batches in the host's memory after the first evaluation.
-        ds: The data. By default `trainer.eval_ds`.
-        losses: By default the train losses, and likewise `metrics` and `summaries`.
+        num_batches: Stops after this many batches. None takes one whole pass.
+        cache: Keeps the batches of the first pass in the host's memory.
+        ds: The data.
+        losses: The losses by name. `{}` leaves them out.
+        metrics: The metrics by name. `{}` leaves them out.
+        summaries: The images, histograms and texts by name. `{}` leaves them out.
+        model: The model, which is called in evaluation mode.
         model_method: The method of the model to call in place of `__call__`.
-        init_transform: Applied to the state first, for instance `kd.optim.UseEmaParams()`.
+        init_transform: Changes a copy of the state first, as `kd.optim.UseEmaParams()` does.
+        checkify_error_categories: The `jax.experimental.checkify` errors to look for.
+        rng_streams: The random streams. The model gets those with `eval=True`.
+        sharding: The devices, and how a batch is split over them.
+        precision: The types that the model computes in.
+
+    Examples:
+        >>> from kauldron_lite import kd
+        >>> accuracy = kd.metrics.Accuracy(logits="preds.logits", labels="batch.label")
+        >>> test = Evaluator(run=kd.evals.EveryNSteps(500), metrics={"accuracy": accuracy})
+        >>> test.ds
+        <from trainer.eval_ds>
     """
 
     num_batches: int | None = None
@@ -113,7 +127,15 @@ class Evaluator(EvaluatorBase):
         return itertools.starmap(functools.partial(transformed, keyed_chain_of(self.ds)), batches)
 
     def evaluate(self, state: TrainState, step: int) -> AuxiliariesState:
-        """Evaluates `state`, writes the results under `step`, and returns their states."""
+        """Evaluates a state over the data, and logs the results.
+
+        Args:
+            state: The state to evaluate.
+            step: The step to log under.
+
+        Returns:
+            The merged states of the losses, metrics and summaries. `.scalars()` gives the numbers.
+        """
         self._require_filled("model", "writer")
         state = self.init_transform.transform(self._trimmed(state))
         merged = None
@@ -131,10 +153,23 @@ class Evaluator(EvaluatorBase):
         return merged
 
     def step(self, *, step_nr: Any, state: TrainState, batch: Batch) -> AuxiliariesState:
-        """The states for batch number `step_nr`."""
+        """The states of the losses, metrics and summaries for one batch. It compiles `_step`.
+
+        Args:
+            step_nr: The batch's number in this evaluation, which seeds the random streams.
+            state: The state to evaluate.
+            batch: The batch, on the devices.
+        """
         return self._program(step_nr, state, without_text(batch))
 
     def _step(self, step_nr: Any, state: TrainState, batch: Batch) -> AuxiliariesState:
+        """Override this to change what happens to a batch. It is traced, so it must be pure.
+
+        Args:
+            step_nr: The batch's number in this evaluation.
+            state: The state to evaluate.
+            batch: The batch, without its text fields.
+        """
         context = self._context(step_nr, state, batch)
         return context.get_aux_state(return_losses=True, return_metrics=True, return_summaries=True)
 

@@ -12,7 +12,11 @@ class RunStrategy(Trigger):
 
     @abc.abstractmethod
     def should_eval_in_train(self, step: int) -> bool:
-        """Whether to evaluate at `step`. It must depend on nothing else."""
+        """Whether to evaluate at a step. It is called ahead of time, so it must be pure.
+
+        Args:
+            step: The number of updates made.
+        """
 
     def fires_at(self, step: int) -> bool:
         return self.should_eval_in_train(step)
@@ -20,9 +24,11 @@ class RunStrategy(Trigger):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Standalone(Trigger):
-    """Never inside training: a job of its own evaluates checkpoints. See `continuous_eval`.
+    """Never fires inside training: a separate job evaluates checkpoints. See `continuous_eval`.
 
-    `job_group` and `platform` have a meaning only inside Google, and no effect.
+    Attributes:
+        job_group: Accepted for Kauldron's configs. It has no effect.
+        platform: Accepted for Kauldron's configs. It has no effect.
     """
 
     job_group: str | None = None
@@ -36,8 +42,8 @@ class Standalone(Trigger):
 
 
 class StandaloneEveryCheckpoint(Standalone):
-    """A watching job evaluates each checkpoint that it can get."""
+    """A separate job, `kauldron-lite eval`, evaluates each checkpoint as it appears."""
 
 
 class StandaloneLastCheckpoint(Standalone):
-    """A watching job evaluates the last checkpoint, once training has ended."""
+    """A separate job, `kauldron-lite eval`, evaluates the last checkpoint once training ends."""

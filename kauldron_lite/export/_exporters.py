@@ -26,7 +26,13 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class ModelExporter(Inheriting, abc.ABC):
-    """Base of the exporters. Every process calls `export` when training finishes or stops."""
+    """Base of the exporters. Every process calls `export` when training finishes or stops.
+
+    Attributes:
+        name: The name of the exported files.
+        workdir: The run's folder.
+        rng_streams: The random streams of the forward pass.
+    """
 
     name: str = "train_model"
     workdir: epath.PathLike | None = inherit("workdir")
@@ -34,10 +40,20 @@ class ModelExporter(Inheriting, abc.ABC):
 
     @abc.abstractmethod
     def export(self, *, model: Any, state: TrainState, element_spec: Any) -> None:
-        """Writes the model out. `element_spec` has the shapes and types of a batch."""
+        """Writes the model out.
+
+        Args:
+            model: The trainer's model.
+            state: The final state, with the weights to evaluate.
+            element_spec: The shapes and types of a batch.
+        """
 
     def check_trainer(self, trainer: Trainer) -> None:
-        """Refuses, before step 1, what would make `export` fail after the last."""
+        """Called before step 1. Override it to raise early if `export` would fail.
+
+        Args:
+            trainer: The trainer that is about to run.
+        """
 
 
 class NoopExporter(ModelExporter):
@@ -49,15 +65,20 @@ class NoopExporter(ModelExporter):
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class JaxModelExporter(ModelExporter):
-    """Writes the forward pass and, beside it as `.safetensors`, the weights. Both are replaced.
+    """Exports the forward pass with `jax.export`, and the weights beside it as `.safetensors`.
+
+    Give it as `Trainer.exporter`. Both files are replaced whenever `train()` finishes or stops.
 
     Attributes:
-        batch_specs: The free dimensions, as for `jax.export`: one string, or one for each field.
+        batch_specs: The dimensions of a batch that may vary, as for `jax.export`: one string, or
+            one for each field.
         model_method: The method of the model to call in place of `__call__`.
         platforms: Where the forward pass can run.
         vjp_order: How many times it can be differentiated.
         path_template: Its file, with `{workdir}` and `{name}` filled in.
-        train_ds: The data whose classes the weights' file names.
+        precision: The types that the model computes in.
+        sharding: The mesh whose axes the model may name.
+        train_ds: The data whose class names go into the weights' file.
         layout: "orbax" or one of the model's `export_layouts`, to write in place of those two
             files. Its folder is `path_template` without the suffix.
     """

@@ -43,13 +43,18 @@ def load(
     ema: bool | UseEmaParams = False,
     **fields: Any,
 ) -> "TrainedModel":
-    """The model and weights of the run in `workdir`, which is only read.
+    """Loads the model and weights of a run, to predict with or to export.
+
+    The model is rebuilt from the run's `config.json`, which imports and calls what it names. Load
+    only runs that you trust.
 
     Args:
-        workdir: The run's folder.
-        step: "latest", "best" or a number.
-        ema: Whether to take the average that `kd.optim.ema_params` has kept of the weights.
-        **fields: Fields of a `Trainer` to use in place of the run's. A run built in Python
+        workdir: The run's folder, which is only read.
+        step: "latest", a number, or "best" by the checkpointer's `best_metric_path`.
+        ema: Whether to take the average that `kd.optim.ema_params` has kept. Frozen weights and
+            batch statistics are taken as they are. With several averages, pass a
+            `kd.optim.UseEmaParams`.
+        **fields: Fields of a `kd.train.Trainer` to use in place of the run's. A run built in Python
             needs `model`, and `checkpointer` for "best", and `optimizer` if that holds the weights.
     """
     workdir = as_path(workdir)
@@ -96,9 +101,12 @@ def _find_step(workdir: epath.Path, step: int | str, checkpointer: Any) -> int:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TrainedModel:
-    """The model of `trainer` with the weights in `state`, in evaluation mode.
+    """A model with its trained weights, in evaluation mode. `kd.export.load` reads one from a run.
 
-    Where the optimizer prescribes other weights for evaluation, `state` has those from here on.
+    Attributes:
+        trainer: The trainer that has the model.
+        state: The weights. If the optimizer prescribes other weights for evaluation, they are
+            swapped in.
     """
 
     trainer: Trainer = dataclasses.field(repr=False)
@@ -115,9 +123,17 @@ class TrainedModel:
     def predict(
         self, ds: Pipeline, keys: str | Sequence[str] = "preds", *, method: str | None = None
     ) -> dict[str, Any]:
-        """For each key, such as `preds.logits` or `batch.name`, its value for every example.
+        """Runs the model over a data set.
 
-        The examples come once each, in the order of the source, even if `ds` shuffles.
+        Args:
+            ds: The data, with at least the fields that the model reads. Each example comes once, in
+                the order of the source, even if `ds` shuffles.
+            keys: What to return, such as `preds.logits` or `batch.name`. Keys below `batch` may be
+                text.
+            method: The method of the model to call in place of `__call__`.
+
+        Returns:
+            For each key, NumPy arrays with one row an example.
         """
         if not isinstance(ds, Pipeline):
             raise UserError(f"predict takes a kd.data.Pipeline, not a {type(ds).__name__}.")
@@ -165,13 +181,17 @@ class TrainedModel:
         overwrite: bool = False,
         **forward_options: Any,
     ) -> list[epath.Path]:
-        """Writes the weights and the forward pass into the folder `out`. Returns the files.
+        """Writes the weights and the forward pass into a folder, and returns the files.
 
         Args:
-            out: The folder.
-            layout: "orbax" or one of the model's `export_layouts`: the files of another library.
-            overwrite: Whether files that exist may be replaced.
-            **forward_options: `method`, `platforms`, `batch_specs` and `vjp_order`.
+            out: The folder. Other files in it stay.
+            layout: "orbax" or one of the model's `export_layouts`, such as "huggingface". It writes
+                the model's files for that library, and no forward pass.
+            overwrite: Whether files of the same names may be replaced.
+            **forward_options: `method` is the model's method to export. `platforms` says where it
+                can run, by default on "cpu", "cuda" and "tpu". `batch_specs`, by default "b, ...",
+                names the dimensions that may vary as for `jax.export`, in one string or one for
+                each field. `vjp_order=1` lets it be differentiated.
         """
         out, model = as_path(out), self.trainer.model
         if layout is None:

@@ -52,9 +52,18 @@ class HookContext:
 
 @dataclasses.dataclass(frozen=True)
 class Inspect:
-    """Prints and returns a tensor's statistics. Mean, deviation and range cover finite values."""
+    """Prints and returns a tensor's shape, statistics, and shares of zeros and non-finite values.
+
+    The mean, standard deviation and range cover the finite values.
+    """
 
     def __call__(self, ctx: HookContext, tensor: np.ndarray) -> dict[str, Any]:
+        """Runs the action on one tensor.
+
+        Args:
+            ctx: Where the tensor comes from.
+            tensor: A layer's output, or the gradient at it.
+        """
         values = tensor.astype(np.float64)
         finite = values[np.isfinite(values)]
         reducers: dict[str, Any] = {"mean": np.mean, "std": np.std, "min": np.min, "max": np.max}
@@ -73,6 +82,12 @@ class TrackGradients:
     """Returns the norm of each gradient, and logs it as `hooks/<hook>/<layer>/grad_norm`."""
 
     def __call__(self, ctx: HookContext, tensor: np.ndarray) -> float | None:
+        """Runs the action on one tensor.
+
+        Args:
+            ctx: Where the tensor comes from.
+            tensor: A layer's output, or the gradient at it.
+        """
         if ctx.is_forward:
             return None
         norm = float(np.linalg.norm(tensor.astype(np.float64).ravel()))
@@ -83,9 +98,15 @@ class TrackGradients:
 
 @dataclasses.dataclass(frozen=True)
 class RecordActivations:
-    """Returns each output, which so stays in the manager's results."""
+    """Keeps each layer output in the manager's results."""
 
     def __call__(self, ctx: HookContext, tensor: np.ndarray) -> np.ndarray | None:
+        """Runs the action on one tensor.
+
+        Args:
+            ctx: Where the tensor comes from.
+            tensor: A layer's output, or the gradient at it.
+        """
         return tensor if ctx.is_forward else None
 
 
@@ -93,12 +114,21 @@ class RecordActivations:
 class Snapshot:
     """Saves each tensor, as `tensor` in an `.npz` file, and returns the path.
 
-    The files go to `<folder>/<hook>/step_<step>/`. The default folder is `<workdir>/snapshots`.
+    The files are `<folder>/<hook>/step_<step>/<layer>.<direction>.<index>.npz`.
+
+    Attributes:
+        folder: Where to write. None takes `<workdir>/snapshots`.
     """
 
     folder: epath.PathLike | None = None
 
     def __call__(self, ctx: HookContext, tensor: np.ndarray) -> epath.Path:
+        """Runs the action on one tensor.
+
+        Args:
+            ctx: Where the tensor comes from.
+            tensor: A layer's output, or the gradient at it.
+        """
         workdir = ctx._step_context.workdir
         root = as_path(self.folder) if self.folder else workdir and workdir / "snapshots"
         assert root is not None
@@ -115,11 +145,21 @@ class Snapshot:
 
 @dataclasses.dataclass(frozen=True)
 class Alert:
-    """Prints a warning and returns its text."""
+    """Prints a warning and returns its text.
+
+    Attributes:
+        message: The text after the hook's name, the step and the layer.
+    """
 
     message: str = "its condition was met"
 
     def __call__(self, ctx: HookContext, tensor: np.ndarray) -> str:
+        """Runs the action on one tensor.
+
+        Args:
+            ctx: Where the tensor comes from.
+            tensor: A layer's output, or the gradient at it.
+        """
         text = f"{ctx}: {self.message}"
         _log.warning("%s", text)
         return text
@@ -127,7 +167,13 @@ class Alert:
 
 @dataclasses.dataclass(frozen=True)
 class Pause:
-    """Saves and stops after this step. Launching again carries on."""
+    """Saves and stops after this step. The next `train()` resumes."""
 
     def __call__(self, ctx: HookContext, tensor: np.ndarray) -> None:
+        """Runs the action on one tensor.
+
+        Args:
+            ctx: Where the tensor comes from.
+            tensor: A layer's output, or the gradient at it.
+        """
         ctx._step_context.request_stop(f"hook {ctx.hook_name!r} paused the run")

@@ -11,7 +11,12 @@ from kauldron_lite._triggers import HaltBounds, Trigger
 
 @dataclasses.dataclass(frozen=True)
 class StepRange(Trigger):
-    """Every step from `start` to `end`, both included. With no `end`, to the last."""
+    """Fires at every step of a range.
+
+    Attributes:
+        start: The first step.
+        end: The last step, which is included. None goes on to the end of training.
+    """
 
     start: int
     end: int | None = None
@@ -31,7 +36,12 @@ class StepRange(Trigger):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Threshold:
-    """A value is past a bound. For a band, give a hook two conditions."""
+    """A value is above or below a bound.
+
+    Attributes:
+        above: Fires for higher values. Give either this or `below`.
+        below: Fires for lower values. For a band, give the hook two conditions.
+    """
 
     above: float | None = None
     below: float | None = None
@@ -51,26 +61,34 @@ class Threshold:
 
 
 class Loss(Threshold):
-    """The step's total loss is past a bound. The device checks it at every step."""
+    """Fires when the step's total loss crosses a bound. The device checks it at every step."""
 
     def _halt_bounds(self) -> HaltBounds:
         return HaltBounds(*self._bounds())
 
 
 class GradNorm(Threshold):
-    """The step's gradient norm is past a bound. The device checks it at every step."""
+    """Fires when the step's gradient norm crosses a bound. The device checks it at every step."""
 
     def _halt_bounds(self) -> HaltBounds:
         return HaltBounds(math.inf, -math.inf, *self._bounds())
 
 
 class Memory(Threshold):
-    """The memory in use, in MiB, is past a bound. It is read between two chunks."""
+    """Fires while the memory in use, in MiB, is past a bound.
+
+    It is read between chunks of steps, not at every step.
+    """
 
 
 @dataclasses.dataclass(frozen=True)
 class Metadata:
-    """The manager's `metadata[key]` equals `value`."""
+    """Fires while `manager.metadata[key] == value`.
+
+    Attributes:
+        key: The entry of the manager's `metadata`.
+        value: What it must equal.
+    """
 
     key: str
     value: Any

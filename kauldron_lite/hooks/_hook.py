@@ -17,14 +17,15 @@ _DIRECTIONS = ("forward", "backward", "both")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Hook:
-    """Hands tensors of the chosen layers to `actions`.
+    """Passes the outputs or gradients of chosen layers to functions, when a condition holds.
 
     Attributes:
         layers: A regular expression that must match a layer's whole dotted path.
-        direction: The layers' outputs, the total loss's gradients at them, or both.
+        direction: "forward" gives the layers' outputs, and "backward" the total loss's gradients
+            with respect to them. "both" gives the outputs first.
         when: A trigger or a condition, or a list of them that must all hold.
-        actions: Functions of a `HookContext` and a NumPy array.
-        max_executions: In how many steps it may fire.
+        actions: Functions of a `kd.hooks.HookContext` and a NumPy array.
+        max_executions: In how many steps it may fire, also across a resume. None sets no limit.
         enabled: Whether it starts enabled.
     """
 

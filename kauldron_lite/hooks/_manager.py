@@ -24,7 +24,15 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class HookResult:
-    """What one action returned for one tensor."""
+    """What one action returned for one tensor.
+
+    Attributes:
+        step: The step that the update made.
+        layer_name: The layer's dotted path.
+        is_forward: Whether the tensor was the layer's output, or else the gradient at that output.
+        action: The action's name.
+        value: What it returned.
+    """
 
     step: int
     layer_name: str
@@ -51,12 +59,20 @@ class HookReport:
 
 
 class HookManager(Callback):
-    """Runs hooks on the layers of an unchanged model.
+    """A callback that runs hooks on the layers of an unchanged model.
+
+    Args:
+        hooks: The hooks by name.
+        metadata: Values of your own, for `kd.hooks.Metadata` conditions and `HookContext.metadata`.
 
     Attributes:
-        hooks: The hooks by name.
-        metadata: Values of your own for `Metadata` conditions and `HookContext.metadata`.
-        reports: A `HookReport` for each hook.
+        reports: A `kd.hooks.HookReport` for each hook.
+
+    Examples:
+        >>> manager = HookManager({"spike": Hook(layers="encoder.*", when=Loss(above=10))})
+        >>> manager.disable("spike")
+        >>> manager.reports["spike"]
+        HookReport(enabled=False, executions=0, seconds=0.0)
     """
 
     def __init__(
@@ -74,11 +90,19 @@ class HookManager(Callback):
         return f"HookManager(hooks={self.hooks!r})"
 
     def enable(self, name: str) -> None:
-        """Lets a hook fire from the next step on."""
+        """Lets a hook fire from the next step on.
+
+        Args:
+            name: The hook's key in `hooks`.
+        """
         self._report(name).enabled = True
 
     def disable(self, name: str) -> None:
-        """Keeps a hook from firing."""
+        """Keeps a hook from firing.
+
+        Args:
+            name: The hook's key in `hooks`.
+        """
         self._report(name).enabled = False
 
     def _report(self, name: str) -> HookReport:

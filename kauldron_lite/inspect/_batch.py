@@ -18,14 +18,26 @@ _NUM_IMAGES = 8
 
 
 def get_batch_stats(batch: Any) -> "DataFrame":
-    """A row for each field. The statistics are of its finite values, and NaN if it has none."""
+    """A table of each field of a batch: its type, shape, range, mean and standard deviation.
+
+    The statistics are computed in float64 over the finite values, and `Non-finite` counts the
+    others. Text has none.
+
+    Args:
+        batch: A batch of a pipeline.
+    """
     columns = ("Name", "Dtype", "Shape", "Min", "Max", "Mean", "StdDev", "Non-finite")
     fields = _fields(batch).items()
     return new_table(columns, ((key, x.dtype, x.shape, *_stats(x)) for key, x in fields))
 
 
 def plot_batch(batch: Any) -> "Figure":
-    """The first eight images of each field of floats or bytes `[b, h, w, 1, 3 or 4]`."""
+    """A figure of the first eight images of each field, with the contrast stretched to fit.
+
+    Args:
+        batch: A batch with at least one field of floats or bytes of shape `[b, h, w, c]`, with 1, 3
+            or 4 channels.
+    """
     if not (fields := image_fields(batch)):
         found = ", ".join(f"{key} {describe(x)}" for key, x in _fields(batch).items())
         raise UserError(f"Images are floats or uint8 [b, h, w, 1, 3 or 4]. The batch has {found}.")

@@ -44,10 +44,17 @@ def get_colab_model_overview(
     model_config: Any = None,
     rngs: Mapping[str, Any] | None = None,
 ) -> "DataFrame":
-    """A row for each layer: its inputs, outputs, parameters and their sharding.
+    """A table of the model's layers: their inputs, outputs, parameters and sharding.
 
-    Give a trainer, or else `model` and `train_ds` as in Kauldron, which leaves the sharding out.
-    Of `rngs` only the names matter, and `model_config` has no effect.
+    The model is only traced, so no weights are allocated.
+
+    Args:
+        trainer: The trainer to show. Give it alone, or else `model` and `train_ds`.
+        model: Kauldron's way to give the model. The table then has no `Sharding` column.
+        train_ds: The data for `model`.
+        ds_sharding: How a batch of `train_ds` is sharded.
+        model_config: Accepted as in Kauldron. It has no effect.
+        rngs: The random streams that `model` needs. Only the names matter.
     """
     if trainer is None and model is not None and train_ds is not None:
         streams = RngStreams([RngStream(name) for name in rngs or ()])

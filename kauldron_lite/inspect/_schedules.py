@@ -15,7 +15,12 @@ if TYPE_CHECKING:
 
 
 def plot_schedules(schedules: Any, num_steps: int) -> "Figure":
-    """A panel for each schedule of a dict, which may nest, from step 0 to `num_steps`."""
+    """A figure with a panel for each schedule, evaluated at up to 1,000 evenly spaced steps.
+
+    Args:
+        schedules: One schedule, or a dict of schedules and numbers that may nest.
+        num_steps: The last step to show.
+    """
     steps, curves = sample(schedules, num_steps, num_points=1000)
     figure = new_figure(7, 0.5 + 1.8 * len(curves))
     panels = figure.subplots(len(curves), sharex=True, squeeze=False)[:, 0]

@@ -18,7 +18,11 @@ if TYPE_CHECKING:
 
 
 def plot_context(trainer: Trainer) -> "DataFrame":
-    """A row for each array that a key can name in a train step."""
+    """A table of the keys that a loss, metric or callback can read, with their shapes.
+
+    Args:
+        trainer: The trainer whose step is traced.
+    """
     require_trainer("plot_context", trainer)
     context = forward_specs(trainer) if trainer.optimizer is None else trainer.context_specs
     params = jax.tree.map(describe, context.params)
@@ -29,7 +33,11 @@ def plot_context(trainer: Trainer) -> "DataFrame":
 
 
 def plot_sharding(trainer: Trainer) -> "DataFrame":
-    """A row for each array of the state: how it is split, and what one device holds of it."""
+    """A table of the state's arrays: how each is sharded, and what one device holds of it.
+
+    Args:
+        trainer: The trainer whose state is traced.
+    """
     require_trainer("plot_sharding", trainer)
     rows = []
     for key, spec in kontext.flatten_with_path(trainer.state_specs).items():

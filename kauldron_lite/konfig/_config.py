@@ -23,19 +23,25 @@ from kauldron_lite.konfig._refs import (
 _T = TypeVar("_T")
 
 ConfigDictLike: TypeAlias = Annotated[_T, "a config that resolves to this type"]
+"""`ConfigDictLike[T]` annotates a config that resolves to a `T`, so that editors complete it."""
 
 
 class ConfigDict(ml_collections.ConfigDict):
-    """Fields in the order they were set, by attribute or by item. A field may change its type.
+    """A mutable config, whose fields are read and set by attribute or by item.
 
-    A field hides a method of the same name, so `cfg.loss.values` is the field.
-    `ConfigDict(json.loads(cfg.to_json()))` gives `cfg` again.
+    Fields keep their order, and may change their type. A field hides a method of the same name, so
+    `cfg.loss.values` is the field.
 
-    >>> cfg = ConfigDict(steps=100)
-    >>> cfg.schedule = {"warmup": cfg.ref.steps // 10}
-    >>> cfg.steps = 500
-    >>> cfg.schedule.warmup
-    50
+    Args:
+        initial: A dict or config to take fields from, or the result of `json.loads(cfg.to_json())`.
+        **fields: More fields.
+
+    Examples:
+        >>> cfg = ConfigDict(steps=100)
+        >>> cfg.schedule = {"warmup": cfg.ref.steps // 10}
+        >>> cfg.steps = 500
+        >>> cfg.schedule.warmup
+        50
     """
 
     def __init__(self, initial: Mapping[Any, Any] | None = None, /, **fields: Any) -> None:
@@ -50,20 +56,37 @@ class ConfigDict(ml_collections.ConfigDict):
 
     @property
     def ref(self) -> Any:
-        """Stands for this config as it will finally be: `cfg.ref.aux.lr * 2`."""
+        """References to the final values of this config's fields, as in `cfg.ref.aux.lr * 2`.
+
+        They take arithmetic, comparisons, items and method calls. Arithmetic on None gives None.
+        For anything else, use `konfig.ref_fn`.
+        """
         return Ref("cfg.ref", _itself, self)
 
     def to_json(self, **dumps_kwargs: Any) -> str:  # type: ignore[override]
-        """Strict JSON, with references replaced by their values."""
+        """Strict JSON, with references replaced by their values.
+
+        Args:
+            **dumps_kwargs: Arguments of `json.dumps`, such as `indent`.
+        """
         return _json.to_json(self, **dumps_kwargs)
 
     @staticmethod
     def from_json(text: str) -> "ConfigDict":
-        """Reads what `to_json` wrote. Nothing is imported until the config is resolved."""
+        """Reads what `to_json` wrote. Nothing is imported until the config is resolved.
+
+        Args:
+            text: The JSON.
+        """
         return _json.from_json(text, new_config=_verbatim, new_name=Name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> "ConfigDict":
-        """Calls what this call gives, as in `optax.inject_hyperparams(optax.sgd)(0.1)`."""
+        """Calls the result of this call, as in `optax.inject_hyperparams(optax.sgd)(0.1)`.
+
+        Args:
+            *args: The positional arguments of the second call.
+            **kwargs: Its keyword arguments.
+        """
         if not _nodes.is_call(self):
             raise UserError(f"A dict in a config cannot be called: {self!r:.80}")
         return Name(_nodes.CALL)(self, *args, **kwargs)
@@ -176,7 +199,12 @@ for _name in ARITHMETIC:
 
 
 def register_default_values(default_values: Any) -> None:
-    """Makes every later call of the same constructor in a config start from these fields."""
+    """Makes every later call of the same constructor in a config start from these fields.
+
+    Args:
+        default_values: A call of something imported inside `konfig.imports()`, such as
+            `lib.Job(env={})`.
+    """
     if not _nodes.is_call(default_values):
         raise UserError(
             "register_default_values takes a call of something imported inside "
@@ -206,11 +234,18 @@ def snapshot(value: Any, memo: dict[int, Any]) -> Any:
 def ref_copy(cfg: _T) -> _T:
     """A copy whose fields follow those of `cfg` until they are set themselves.
 
-    >>> train = ConfigDict(split="train", batch_size=32)
-    >>> test = ref_copy(train)
-    >>> test.split, train.batch_size = "test", 64
-    >>> test.batch_size, train.split
-    (64, 'train')
+    Fields that are added to `cfg` later, and nested calls that are replaced there, are not
+    followed.
+
+    Args:
+        cfg: A config, or a part of one such as `cfg.train_ds`.
+
+    Examples:
+        >>> train = ConfigDict(split="train", batch_size=32)
+        >>> test = ref_copy(train)
+        >>> test.split, train.batch_size = "test", 64
+        >>> test.batch_size, train.split
+        (64, 'train')
     """
 
     def follow(key: Any, child: Any) -> Any:

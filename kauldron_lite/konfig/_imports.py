@@ -18,15 +18,16 @@ from kauldron_lite.konfig._refs import placeholder, required
 
 @contextlib.contextmanager
 def imports(*, lazy: bool = False) -> Iterator[None]:
-    """Makes the `import` statements of the block give stand-ins, whose calls build configs.
+    """Makes the block's `import` statements give proxies, whose calls build configs.
 
     Args:
-        lazy: Import nothing until the config is resolved.
+        lazy: Imports nothing until the config is resolved.
 
-    >>> with imports():
-    ...     import fractions
-    >>> fractions.Fraction(1, denominator=3)
-    fractions.Fraction(1, denominator=3)
+    Examples:
+        >>> with imports():
+        ...     import fractions
+        >>> fractions.Fraction(1, denominator=3)
+        fractions.Fraction(1, denominator=3)
     """
     real_import, importer = builtins.__import__, sys._getframe(2).f_globals
 
@@ -107,7 +108,7 @@ def import_name(qualname: str) -> Any:
                 raise UserError(_no_attribute(qualname, owner, name, error)) from None
         if isinstance(found, Name) and module == "__main__":
             raise UserError(
-                f"`from __main__ import {name}` has put a stand-in where {name} was. Define it "
+                f"`from __main__ import {name}` has put a config proxy where {name} was. Define it "
                 f"again, and write `import __main__ as notebook` and `notebook.{name}`."
             )
     return found

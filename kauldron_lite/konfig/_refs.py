@@ -31,12 +31,22 @@ class Placeholder(_nodes.Deferred):
 
 
 def placeholder(field_type: Any = object, *, required: bool = False, default: Any = None) -> Any:
-    """A field that is `default` unless it is set. An override of it is read as `field_type`."""
+    """An optional field with a type, by which an override on the command line is read.
+
+    Args:
+        field_type: The type, such as `int`.
+        required: Whether it must be set before the config is resolved.
+        default: Its value unless it is set.
+    """
     return Placeholder(field_type, required) if default is None else default
 
 
 def required(field_type: Any = object) -> Any:
-    """A field that must be set before the config is resolved."""
+    """A field that must be set before the config is resolved.
+
+    Args:
+        field_type: The type as which an override on the command line is read.
+    """
     return placeholder(field_type, required=True)
 
 
@@ -113,12 +123,21 @@ def _call(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any])
 def ref_fn(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Delays `fn(*args, **kwargs)` until the references among them are final. Also a decorator.
 
-    >>> from kauldron_lite import konfig
-    >>> cfg = konfig.ConfigDict(width=8)
-    >>> cfg.name = ref_fn("mlp-{}".format, cfg.ref.width * 2)
-    >>> cfg.width = 16
-    >>> cfg.name
-    'mlp-32'
+    A reference needs it for `if`, `int()` and f-strings.
+
+    Args:
+        fn: Any function.
+        *args: Its positional arguments, which may be references. With no arguments at all, the
+            result is `fn` decorated.
+        **kwargs: Its keyword arguments, likewise.
+
+    Examples:
+        >>> from kauldron_lite import konfig
+        >>> cfg = konfig.ConfigDict(width=8)
+        >>> cfg.name = ref_fn("mlp-{}".format, cfg.ref.width * 2)
+        >>> cfg.width = 16
+        >>> cfg.name
+        'mlp-32'
     """
 
     @functools.wraps(fn)
@@ -133,6 +152,7 @@ class WithRef:
 
     @property
     def ref(self) -> Self:
+        """In a config, references to the final values of its fields. On a real object it raises."""
         raise AttributeError(
             f"Only a config has `ref`, and this is a real {type(self).__name__}. "
             "Import its class inside `with konfig.imports():`."

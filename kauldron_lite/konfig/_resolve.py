@@ -21,18 +21,19 @@ _BUSY = object()
 
 
 def resolve(cfg: Any, *, freeze: bool = True) -> Any:
-    """Makes every call in `cfg`, once each, and leaves `cfg` as it is.
+    """Builds the objects that a config describes. A call that is reached twice is built once.
 
     An object with a `__post_konfig_resolve__(cfg)` method is then given a copy of its config.
-    Fields that a callee lists in `__konfig_resolve_exclude_fields__` reach it unresolved.
+    Fields that a class lists in `__konfig_resolve_exclude_fields__` reach it unresolved.
 
     Args:
-        cfg: A config, or any part of one.
+        cfg: A config, or any part of one. It stays as it is.
         freeze: Whether lists become tuples, and the dicts that a Flax module is given hashable.
             Such a module can then be a static argument of `jax.jit`.
 
-    >>> resolve({"half": {"__qualname__": "fractions:Fraction", "0": 1, "1": 2}})
-    {'half': Fraction(1, 2)}
+    Examples:
+        >>> resolve({"half": {"__qualname__": "fractions:Fraction", "0": 1, "1": 2}})
+        {'half': Fraction(1, 2)}
     """
     return _Resolver(freeze).value(cfg, ())
 

@@ -35,9 +35,15 @@ class PathBuilder:
 
 
 def path_builder_from(prefix: str, cls: type[_T]) -> _T:
-    """Builds keys below `prefix`, checked against `cls` if it is a dataclass or a TypedDict.
+    """Lets you write keys as attributes, which an editor can complete.
 
-    >>> path_builder_from("batch", dict)["image"][0]
-    batch.image[0]
+    Args:
+        prefix: The key that all start with, such as "batch".
+        cls: What lies at `prefix`. If it is a dataclass or a `TypedDict`, names are checked against
+            it.
+
+    Examples:
+        >>> path_builder_from("batch", dict)["image"][0]
+        batch.image[0]
     """
     return PathBuilder(Path.from_str(prefix).parts, cls)  # type: ignore[return-value]

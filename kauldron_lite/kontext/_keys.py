@@ -21,6 +21,7 @@ Key: TypeAlias = Annotated[Any, _MARK]
 
 if TYPE_CHECKING:
     KeyTree: TypeAlias = Any
+    """Annotates a field that holds a tree of keys, as in `KeyTree[Float["b n"]]`."""
 else:
     KeyTree = Annotated[_T, _MARK]
 
@@ -29,13 +30,21 @@ REQUIRED = "__KEY_REQUIRED__"
 
 
 def is_key_annotated(cls_or_obj: Any) -> bool:
-    """Whether a class or an instance has `Key` fields or a `__kontext_keys__` method."""
+    """Whether a class or an instance has `Key` fields or a `__kontext_keys__` method.
+
+    Args:
+        cls_or_obj: The class or the instance.
+    """
     cls = cls_or_obj if isinstance(cls_or_obj, type) else type(cls_or_obj)
     return hasattr(cls, "__kontext_keys__") or bool(_key_fields(cls))
 
 
 def get_keypaths(keyed_obj: Any) -> dict[str, Any]:
-    """What `__kontext_keys__()` returns, or else the value of each `Key` field."""
+    """An object's keys by name: what `__kontext_keys__()` returns, or else its `Key` fields.
+
+    Args:
+        keyed_obj: A model, loss, metric or other object with keys.
+    """
     if hasattr(type(keyed_obj), "__kontext_keys__"):
         return dict(keyed_obj.__kontext_keys__())
     return {name: getattr(keyed_obj, name) for name in _key_fields(type(keyed_obj))}
@@ -68,8 +77,13 @@ def resolve_from_keyed_obj(
 def resolve_from_keypaths(context: Any, key_paths: Any) -> Any:
     """Replaces each path in a pytree by its value in `context`.
 
-    >>> resolve_from_keypaths({"batch": {"x": 1}}, {"inputs": ["batch.x"]})
-    {'inputs': [1]}
+    Args:
+        context: What the paths lead into.
+        key_paths: A path, or a dict or list of them.
+
+    Examples:
+        >>> resolve_from_keypaths({"batch": {"x": 1}}, {"inputs": ["batch.x"]})
+        {'inputs': [1]}
     """
     return _resolve(context, key_paths, ())
 

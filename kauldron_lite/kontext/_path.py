@@ -22,12 +22,16 @@ class Wildcard(enum.Enum):
 
 
 class Path:
-    """A sequence of names, indices and slices.
+    """A parsed key. Its `str` is the key again.
 
-    >>> Path.from_str("batch['a.b'][:, 0]").parts
-    ('batch', 'a.b', (slice(None, None, None), 0))
-    >>> str(Path("layers", 0, "kernel"))
-    'layers[0].kernel'
+    Args:
+        *parts: Its names, indices and slices.
+
+    Examples:
+        >>> Path.from_str("batch['a.b'][:, 0]").parts
+        ('batch', 'a.b', (slice(None, None, None), 0))
+        >>> str(Path("layers", 0, "kernel"))
+        'layers[0].kernel'
     """
 
     def __init__(self, *parts: Any) -> None:
@@ -35,12 +39,20 @@ class Path:
 
     @classmethod
     def from_str(cls, str_path: str) -> Self:
-        """Parses a path. Nothing in it is evaluated."""
+        """Parses a path. Nothing in it is evaluated.
+
+        Args:
+            str_path: A key, such as `batch.label[:, 0]`.
+        """
         return cls(*_parse(str_path))
 
     @classmethod
     def from_jax_path(cls, jax_path: Iterable[Any]) -> Self:
-        """Converts a key path of `jax.tree_util`."""
+        """Converts a key path of `jax.tree_util`.
+
+        Args:
+            jax_path: The path of a leaf, as `jax.tree.leaves_with_path` gives it.
+        """
         return cls(*map(_from_jax_key, jax_path))
 
     def __str__(self) -> str:

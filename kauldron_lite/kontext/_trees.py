@@ -24,10 +24,17 @@ class MissingPathError(UserError, KeyError):
 
 
 def get_by_path(obj: Any, path: PathLike, default: Any = ...) -> Any:
-    """The value at `path`, or else `default` if one is given.
+    """The value at a path.
 
-    >>> get_by_path({"batch": {"values": [1, 2, 3]}}, "batch.values[1:]")
-    [2, 3]
+    Args:
+        obj: Nested dicts, lists, tuples, arrays and objects.
+        path: A key, such as `a.b[0]`.
+        default: Returned if the path leads nowhere. Without it, that is an error that offers the
+            nearest key.
+
+    Examples:
+        >>> get_by_path({"batch": {"values": [1, 2, 3]}}, "batch.values[1:]")
+        [2, 3]
     """
     parts = _parts(path)
     node = obj
@@ -57,7 +64,13 @@ def find_paths(obj: Any, path: PathLike) -> list[Path]:
 
 
 def set_by_path(obj: Any, path: PathLike, value: Any) -> list[str]:
-    """Changes `obj` in place and returns the paths that were set. A wildcard adds no new key."""
+    """Sets the values that a path matches, and returns their paths.
+
+    Args:
+        obj: A nested value or a config, which is changed in place.
+        path: A key. `*` matches one level and `**` any number. With those, no new key is added.
+        value: The new value.
+    """
     pattern = Path(*_parts(path))
     paths = find_paths(obj, pattern) if has_wildcard(pattern) else [pattern]
     for target in paths:
@@ -68,8 +81,13 @@ def set_by_path(obj: Any, path: PathLike, value: Any) -> list[str]:
 def filter_by_path(obj: Any, path: PathLike) -> Any:
     """The parts of `obj` that `path` matches, in their dicts, lists and tuples.
 
-    >>> filter_by_path({"a": {"bias": 1, "kernel": 2}, "b": {"kernel": 3}}, "**.bias")
-    {'a': {'bias': 1}}
+    Args:
+        obj: A nested value.
+        path: A key. `*` matches one level and `**` any number. No match is an error.
+
+    Examples:
+        >>> filter_by_path({"a": {"bias": 1, "kernel": 2}, "b": {"kernel": 3}}, "**.bias")
+        {'a': {'bias': 1}}
     """
     return _keep(obj, [match.parts for match in find_paths(obj, path)])
 
@@ -83,8 +101,15 @@ def flatten_with_path(
 ) -> dict[str, Any]:
     """The leaves of a pytree or a config, by their path.
 
-    >>> flatten_with_path({"a": [1, {"b": 2}]}, prefix="x")
-    {'x.a[0]': 1, 'x.a[1].b': 2}
+    Args:
+        pytree: The pytree or config.
+        prefix: A first part for every path.
+        separator: Joins the parts of a path. None spells paths as keys.
+        is_leaf: Says which nodes to keep whole.
+
+    Examples:
+        >>> flatten_with_path({"a": [1, {"b": 2}]}, prefix="x")
+        {'x.a[0]': 1, 'x.a[1].b': 2}
     """
     import jax  # Only here, so that a config can be read without it.
 

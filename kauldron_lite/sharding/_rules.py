@@ -22,11 +22,14 @@ _logger = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FSDPSharding:
-    """Splits each large array along its longest dimension that divides and is not yet split.
+    """Fully sharded data parallelism, as the `params` of a `kd.sharding.ShardingStrategy`.
+
+    It splits each large array along its longest dimension that divides and is not yet split. If
+    there is none, it warns and leaves the array as it is.
 
     Attributes:
         min_size_to_shard_mb: Arrays of up to this many MiB are left as they are.
-        axis: The mesh axis to split over. By default, the one that splits the batch.
+        axis: The mesh axis to split over. None takes the one that splits the batch.
     """
 
     min_size_to_shard_mb: float = 4
@@ -38,6 +41,11 @@ class FSDPSharding:
             raise UserError(f"FSDPSharding.min_size_to_shard_mb must be 0 or more, not {size!r}.")
 
     def __call__(self, tree: Any) -> ShardingTree:
+        """A `PartitionSpec` or None for each array.
+
+        Args:
+            tree: Arrays, or their shapes and types.
+        """
         mesh = current_mesh()
         axis = self.axis or data_axis(mesh) or "data"
         shards = count_shards(mesh, axis, "FSDPSharding")
@@ -68,13 +76,13 @@ class FSDPSharding:
 
 @dataclasses.dataclass(frozen=True)
 class PathRules:
-    r"""Layouts by path, as in `PathRules({r".*\.up\.kernel": (None, "model")})`.
+    r"""Shards arrays by their names, as in `PathRules({r".*\.up\.kernel": (None, "model")})`.
 
     Attributes:
         rules: From a regular expression, which must match a whole dotted path, to a mesh axis or
-            None for each dimension, or to any leaf of a sharding tree. Every rule must match
-            some array, and no two the same one.
-        default: The layout of the arrays that no rule matches, such as `FSDPSharding()`.
+            None for each dimension, or to any leaf of a `kd.sharding.ShardingTree`. Every rule must
+            match some array, and no two the same one.
+        default: The sharding of the arrays that no rule matches, such as `FSDPSharding()`.
     """
 
     rules: Mapping[str, Any]
@@ -90,6 +98,11 @@ class PathRules:
                 raise UserError(f"PathRules: '{pattern}' is not a pattern: {error}.") from None
 
     def __call__(self, tree: Any) -> ShardingTree:
+        """The sharding of each array.
+
+        Args:
+            tree: Arrays, or their shapes and types.
+        """
         paths = [dotted(path) for path, _ in jax.tree.leaves_with_path(tree)]
         matched_by: dict[str, str] = {}
         for pattern in self.rules:

@@ -26,18 +26,29 @@ _RENAMED = "ShardingStrategy.ds (now called batch)"
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class ShardingStrategy:
-    """Which devices a run uses, and how its arrays are spread over them.
+    """Which devices a run uses, and how its arrays are sharded over them.
+
+    The first five fields are each a `kd.sharding.ShardingTree`.
 
     Attributes:
-        batch: The layout of a batch. `ds` is an older name for this argument.
-        params: The layout of the weights. By default Flax's partitioning metadata is followed,
+        batch: The sharding of a batch. One whose size does not divide is replicated, never padded.
+        params: The sharding of the weights. By default Flax's partitioning metadata is followed,
             and the rest is replicated.
-        collections: Likewise, for the model's other variables.
-        opt_state: By default an array that mirrors a parameter follows it.
-        aux: The layout of a step's losses, metrics and summaries.
-        devices: How many, the name of a platform, or a list. None takes all.
-        mesh: Axes and their sizes, of which one may be -1, or a `jax.sharding.Mesh`.
+        collections: Likewise, for the model's other variables, such as `batch_stats`.
+        opt_state: By default an array that mirrors a parameter, such as Adam's moments, is sharded
+            like it, and the rest is replicated.
+        aux: The sharding of a step's losses, metrics and summaries.
+        devices: A count, a platform such as "cpu", or a list. None takes all. A count is taken
+            evenly from the processes.
+        mesh: Axes and their sizes, of which one may be -1, or a `jax.sharding.Mesh`. None is
+            `{"data": -1, "model": 1}`. Axes are always of JAX's type Auto.
         logical_axis_rules: Pairs of a name in `nn.with_logical_partitioning` and a mesh axis.
+        ds: An older name for the argument `batch`.
+
+    Examples:
+        >>> strategy = ShardingStrategy(mesh={"data": -1, "model": 2})
+        >>> dict(strategy.device_mesh.shape)  # On 8 devices
+        {'data': 4, 'model': 2}
     """
 
     batch: ShardingTree = FIRST_DIM
@@ -106,7 +117,12 @@ class ShardingStrategy:
             yield
 
     def state_shardings(self, abstract_state: Any) -> Any:
-        """A sharding for each leaf of a train state, with Flax's metadata boxes taken off."""
+        """A sharding for each leaf of a train state, with Flax's metadata boxes taken off.
+
+        Args:
+            abstract_state: A `kd.train.TrainState` of shapes and types, such as
+                `trainer.state_specs`.
+        """
         state = abstract_state
         with self.set_global_mesh():
             layout = None if self.params is REPLICATED else self.params
@@ -121,16 +137,22 @@ class ShardingStrategy:
         return jax.tree.map(lambda leaf: leaf.sharding or self.replicated, state)
 
     def batch_shardings(self, batch_spec: Any) -> Any:
-        """A sharding for each leaf of a global batch. A size that does not divide is not split."""
+        """A sharding for each leaf of a global batch. A size that does not divide is not split.
+
+        Args:
+            batch_spec: The batch, or its shapes and types.
+        """
         shapes = jax.tree.map(shape_of, batch_spec)
         with use_mesh(self.device_mesh):
             shapes = lay_out(self.batch, shapes, "batch", any_batch_size=True)
         return jax.tree.map(lambda leaf: leaf.sharding or self.replicated, shapes)
 
     def put_batch(self, host_batch: _T, *, stacked: bool = False) -> _T:
-        """The global batch, from this process's equal share of it, with no communication.
+        """Puts a batch on the devices, sharded as the trainer does it, with no communication.
 
-        With `stacked`, the leaves hold several steps' batches along one more leading axis.
+        Args:
+            host_batch: This process's share of the global batch. All shares must have one size.
+            stacked: Whether the arrays hold several steps' batches along one more leading axis.
         """
         shardings = self._share_shardings(host_batch, stacked=stacked)
         if shardings is None:
@@ -163,13 +185,20 @@ class ShardingStrategy:
         return {}
 
     def put_replicated(self, tree: _T) -> _T:
-        """Replicates values that every process holds alike, with no communication."""
+        """Puts a copy on each device, with no communication.
+
+        Args:
+            tree: Values that are the same in every process.
+        """
         return jax.tree.map(lambda leaf: _shares.put_whole(leaf, self.replicated), tree)
 
     def global_batches(self, host_batches: Iterable[Any]) -> Iterator[Any]:
         """Global batches that hold each example of each process once, with no padding.
 
         The processes talk at each batch, so all of them iterate, in their main threads.
+
+        Args:
+            host_batches: This process's batches. The shares may be unequal or empty.
         """
         for share, alike in _shares.in_lockstep(host_batches):
             if alike and self._share_shardings(share) is not None:

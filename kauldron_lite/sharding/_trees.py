@@ -14,9 +14,18 @@ from kauldron_lite.sharding._mesh import count_shards, current_mesh, data_axis
 
 _T = TypeVar("_T")
 
-# A prefix of a tree of arrays. Its leaves are REPLICATED, FIRST_DIM, a PartitionSpec, a
-# NamedSharding, None (no preference), or a function from a subtree to its sharding tree.
 ShardingTree: TypeAlias = Any
+"""How a tree of arrays is sharded. It is a prefix of that tree: a leaf covers a whole subtree.
+
+| Leaf | Meaning |
+| --- | --- |
+| `kd.sharding.REPLICATED` | A copy on each device |
+| `kd.sharding.FIRST_DIM` | The first dimension is split over the data axis |
+| A `PartitionSpec` | On the strategy's mesh |
+| A `NamedSharding` | As given. Its mesh must hold the strategy's devices, in the same order. |
+| `None` | The default |
+| A function | Gets the subtree's shapes and returns its sharding tree |
+"""
 
 
 class _Layout(enum.Enum):
@@ -30,11 +39,18 @@ class _Layout(enum.Enum):
 
 
 REPLICATED = _Layout.REPLICATED
+"""Puts a whole copy of an array on each device."""
 FIRST_DIM = _Layout.FIRST_DIM
+"""Splits the first dimension of an array over the data axis of the mesh in use."""
 
 
 def with_sharding_constraint(x: _T, shardings: ShardingTree) -> _T:
-    """Asks for a layout of the arrays in `x`, for instance of activations inside a model."""
+    """Asks the compiler for a sharding, for instance of activations inside a model.
+
+    Args:
+        x: An array, or a tree of them.
+        shardings: A `kd.sharding.ShardingTree`, on the mesh in use.
+    """
     leaves, structure = jax.tree.flatten(x)
     layouts = resolve(shardings, x, "x", any_batch_size=True)
     return jax.tree.unflatten(structure, map(_constrain, leaves, layouts))
@@ -51,10 +67,15 @@ def _constrain(array: Any, sharding: NamedSharding | None) -> Any:
 
 
 def device_put(arrays: _T, sharding: ShardingTree) -> _T:
-    """Puts host arrays on the devices. Of a split dimension, each process gives its own part.
+    """Puts host arrays on the devices.
 
-    >>> device_put(np.zeros((16, 3)), FIRST_DIM).addressable_shards[0].data.shape  # 8 devices
-    (2, 3)
+    Args:
+        arrays: An array, or a tree of them. Of a split dimension, each process gives its own part.
+        sharding: A `kd.sharding.ShardingTree`, on the mesh in use.
+
+    Examples:
+        >>> device_put(np.zeros((16, 3)), FIRST_DIM).addressable_shards[0].data.shape  # 8 devices
+        (2, 3)
     """
     leaves, structure = jax.tree.flatten(arrays)
     layouts = resolve(sharding, arrays, "arrays", whole=jax.process_count() == 1)

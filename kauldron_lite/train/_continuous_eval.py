@@ -31,18 +31,22 @@ _NO_STEP = -1
 
 
 def choose_evaluators(trainer: Experiment, names: Any) -> dict[str, EvaluatorBase]:
-    """The evaluators that a watching job is to run: those named, or with None all it may."""
+    """The evaluators that an evaluation job runs: those named, or with None all standalone ones."""
     evals = trainer.evals
     allowed = [n for n in evals if trainer.setup.eval_only or isinstance(evals[n].run, Standalone)]
     names = allowed if names is None else [names] if isinstance(names, str) else list(names)
     advice = "run=kd.evals.StandaloneEveryCheckpoint() or kd.evals.StandaloneLastCheckpoint()"
     if not names:
-        raise UserError(f"There is no evaluator to run. A watching job takes those with {advice}.")
+        raise UserError(
+            f"There is no evaluator to run. An evaluation job takes those with {advice}."
+        )
     for name in names:
         if name not in evals:
             raise UserError(f"There is no evaluator {name!r}. {suggest(name, evals)}")
         if name not in allowed:
-            raise UserError(f"evals.{name} runs inside training. For a watching job, set {advice}.")
+            raise UserError(
+                f"evals.{name} runs inside training. For an evaluation job, set {advice}."
+            )
     return {name: evals[name] for name in names}
 
 

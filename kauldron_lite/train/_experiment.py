@@ -55,45 +55,7 @@ _COMPONENTS = (
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Experiment:
-    """One experiment: its data, model, optimizer, and what to measure and keep.
-
-    Attributes:
-        seed: Decides the weights, the random streams and the order of the data.
-        workdir: The folder for everything that the run writes. With None it writes nothing.
-        train_ds: The training data.
-        eval_ds: The data of evaluators that name none.
-        model: A Linen module, or an NNX or Equinox instance. Its `kontext.Key` fields name its
-            inputs. `kd.nn.ExternalModule` gives keys to a model that has none.
-        rng_streams: Random streams beyond `params`, `dropout` and `default`.
-        sharding: The devices and layout. By default batches are split over all devices.
-        num_train_steps: The number of updates. None trains until `train_ds` ends.
-        stop_after_steps: Stops at this step, leaving everything else as for the whole run.
-        log_metrics_every: The steps between two train rows.
-        log_summaries_every: The steps between two sets of train summaries.
-        train_losses: The losses by name. Their sum is minimised.
-        train_metrics: The metrics by name.
-        train_summaries: The images, histograms and texts by name.
-        writer: Where those go.
-        profiler: Traces a few steps, if given.
-        checkify_error_categories: The `jax.experimental.checkify` errors to look for.
-        schedules: Functions of the step to log, such as the optimizer's `learning_rate`.
-        optimizer: An Optax transformation.
-        checkpointer: When to save and what to keep. By default, every five minutes.
-        init_transform: Changes the state of a new run, for instance to load weights.
-        exporter: Writes the final model out, as `kd.export.JaxModelExporter` does.
-        trainstep: The update. Set it only to use a subclass.
-        evals: The evaluators by name. A plain function of the state runs after each epoch.
-        callbacks: The callbacks by name, in the order in which they are called.
-        precision: "float32", "bfloat16", "float16" or a `Precision`.
-        num_microbatches: Splits each batch to save memory. A step is still one update.
-        steps_per_dispatch: The most updates that the device makes unattended. No result
-            depends on it.
-        tokens: What `tokens_seen` counts.
-        aux: Values of your own, for `cfg.ref.aux`.
-        setup: How the run is carried out.
-        xm_job: The resources to ask of a cluster.
-        raw_cfg: The config that this trainer was resolved from.
-    """
+    """The fields of a `Trainer`, whose docstring describes them."""
 
     seed: int = 0
     workdir: Any = None
@@ -159,7 +121,14 @@ class Experiment:
         skip_optimizer: bool = False,
         element_spec: Any = None,
     ) -> TrainState:
-        """A new state. With `element_spec`, the training data is not opened."""
+        """The state of a new run, at step 0.
+
+        Args:
+            skip_transforms: Leaves out `init_transform`.
+            skip_optimizer: Leaves `opt_state` as None.
+            element_spec: The shapes and types of a batch. If given, the training data is not
+                opened.
+        """
         return self.trainstep.init(
             self.batch_spec if element_spec is None else element_spec,
             skip_transforms=skip_transforms,

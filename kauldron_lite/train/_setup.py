@@ -9,7 +9,12 @@ from kauldron_lite._errors import require_positive
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TqdmInfo:
-    """`desc` names the progress bar. `log_xm` has no effect."""
+    """Settings of the progress bar.
+
+    Attributes:
+        desc: The bar's label.
+        log_xm: Accepted for Kauldron's configs. It has no effect.
+    """
 
     desc: str = "train"
     log_xm: bool = True
@@ -17,18 +22,19 @@ class TqdmInfo:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Setup:
-    """How a run is carried out.
+    """Settings of a run as a whole, for `Trainer.setup`.
 
     Attributes:
         deterministic: Compiles the initialisation, the train loop and the evaluators with only
-            those GPU operations that give the same bits each time, which may be slower. The CPU
-            needs no such setting.
+            deterministic GPU operations, which may be slower. The CPU needs no such setting.
         tags: Labels for the run, kept in `status.json`. A string is split at its commas.
         tqdm_info: The progress bar.
         eval_only: Set by `Trainer.eval_only()`.
-        stall_warning_secs: The least time without progress that counts as a stall. By default two
-            minutes. A run whose steps, data or saves are slow gets more.
+        stall_warning_secs: Warns after this long without progress. None is two minutes. A run whose
+            steps, data or saves are slow gets longer.
         stall_limit_secs: Ends the process with status 75 once a stall has lasted this long.
+        note_template: Accepted for Kauldron's configs. It has no effect.
+        preemptable_eval: Accepted for Kauldron's configs. It has no effect.
     """
 
     deterministic: bool = False
@@ -37,7 +43,6 @@ class Setup:
     eval_only: bool = False
     stall_warning_secs: float | None = dataclasses.field(default=None, repr=False)
     stall_limit_secs: float | None = dataclasses.field(default=None, repr=False)
-    # Kauldron's settings that have no effect here.
     note_template: str = dataclasses.field(default="", repr=False)
     preemptable_eval: bool = dataclasses.field(default=False, repr=False)
 
@@ -49,4 +54,8 @@ class Setup:
             object.__setattr__(self, "tags", tuple(filter(None, self.tags.split(","))))
 
     def run(self, trainer: Any) -> None:
-        """Called first in each launch. A subclass can prepare the machine here."""
+        """Called first in `train()` and `continuous_eval()`. Override it to prepare the host.
+
+        Args:
+            trainer: The trainer that is about to run.
+        """

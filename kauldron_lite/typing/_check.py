@@ -108,7 +108,10 @@ class _Dim:
     __call__ = __getitem__
 
 
-Dim = dim = _Dim()
+Dim = _Dim()
+"""Inside a `typechecked` function, `Dim("h")` is the size of the axis `h`."""
+dim = Dim
+"""The same as `Dim`, usually written `dim["h"]`."""
 
 # What a value is checked against, where that is not its annotation.
 _WIDER: dict[Any, Any] = {
@@ -120,7 +123,21 @@ _WIDER: dict[Any, Any] = {
 
 
 def typechecked(function: Any) -> Any:
-    """Checks the arguments and the result of every call. An axis name stands for one size."""
+    """A decorator that checks the arguments and the result of each call against their annotations.
+
+    Within a call, an axis name stands for one size.
+
+    Args:
+        function: A function, method or property, or a class whose `__init__` is to be checked.
+
+    Examples:
+        >>> from kauldron_lite.typing import Float
+        >>> @typechecked
+        ... def width(images: Float["*b h w c"]) -> int:
+        ...     return Dim("w")
+        >>> width(np.zeros((2, 8, 6, 3)))
+        6
+    """
     if isinstance(function, type):
         function.__init__ = typechecked(function.__init__)  # type: ignore[misc]
         return function
@@ -161,7 +178,12 @@ def typechecked(function: Any) -> Any:
 
 
 def check_type(value: Any, expected_type: Any) -> Any:
-    """Returns `value` if it matches, with the axis sizes of the running `typechecked` function."""
+    """Returns a value if it matches an annotation, and otherwise raises `TypeCheckError`.
+
+    Args:
+        value: What to check.
+        expected_type: An annotation. Its axes have the sizes of the running `typechecked` function.
+    """
     _check(value, expected_type, "The value")
     return value
 

@@ -28,13 +28,13 @@ def _in_process_0(method: Callable[..., None]) -> Callable[..., None]:
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class WriterBase(Inheriting, abc.ABC):
-    """Base of the writers. A subclass needs only `write_scalars`; other kinds are then left out.
+    """Base of the writers. A subclass needs only `write_scalars`; other values are then dropped.
 
-    Its methods that write, rewind, flush or close run in process 0 alone.
+    Its methods that write, rewind, flush or close run only in process 0.
 
     Attributes:
         workdir: The run's folder. With None, the built-in writers write nothing.
-        collection: "train" or an evaluator's name. The Trainer makes a copy for each.
+        collection: "train" or an evaluator's name. The trainer makes a copy of the writer for each.
     """
 
     workdir: epath.PathLike | None = inherit("workdir")
@@ -50,21 +50,47 @@ class WriterBase(Inheriting, abc.ABC):
 
     @abc.abstractmethod
     def write_scalars(self, step: int, scalars: Mapping[str, Any]) -> None:
-        """Writes numbers."""
+        """Logs numbers.
+
+        Args:
+            step: The step to log under.
+            scalars: Numbers by tag, such as `losses/total`.
+        """
 
     def write_images(self, step: int, images: Mapping[str, Any]) -> None:
-        """Writes `[n, h, w, c]` arrays of uint8, or of floats from 0 to 1."""
+        """Logs images.
+
+        Args:
+            step: The step to log under.
+            images: By tag, `[n, h, w, c]` arrays of uint8, or of floats from 0 to 1.
+        """
 
     def write_histograms(
         self, step: int, arrays: Mapping[str, Any], num_buckets: Mapping[str, int] | None = None
     ) -> None:
-        """Writes the distribution of each array's values."""
+        """Logs the distribution of each array's values.
+
+        Args:
+            step: The step to log under.
+            arrays: Arrays by tag.
+            num_buckets: The number of buckets by tag.
+        """
 
     def write_texts(self, step: int, texts: Mapping[str, Any]) -> None:
-        """Writes strings or lists of strings."""
+        """Logs text.
+
+        Args:
+            step: The step to log under.
+            texts: Strings or lists of strings, by tag.
+        """
 
     def write_values(self, step: int, values: Mapping[str, Any]) -> None:
-        """Hands each value to the method for its kind."""
+        """Logs values of any kind, by passing each to the method for it.
+
+        Args:
+            step: The step to log under.
+            values: Numbers, images, `kd.summaries.Histogram`s and texts, by tag.
+        """
         by_kind: dict[str, dict[str, Any]] = collections.defaultdict(dict)
         for tag, value in values.items():
             by_kind[check_value(tag, value)][tag] = value
@@ -80,13 +106,25 @@ class WriterBase(Inheriting, abc.ABC):
             self.write_scalars(step, as_numbers(scalars))
 
     def write_summaries(self, step: int, values: Mapping[str, Any]) -> None:
-        """Kauldron's name for `write_values`."""
+        """Kauldron's name for `write_values`.
+
+        Args:
+            step: The step to log under.
+            values: As for `write_values`.
+        """
         self.write_values(step, values)
 
     def write_step_metrics(
         self, *, step: int, aux: Any, schedules: Mapping[str, Any], log_summaries: bool
     ) -> None:
-        """Writes the results in `aux` and the value of each schedule at `step`, and flushes."""
+        """Logs the results of a step or an evaluation, and flushes.
+
+        Args:
+            step: The step to log under.
+            aux: A `kd.train.AuxiliariesState`.
+            schedules: Functions by name, whose values at `step` are logged too.
+            log_summaries: Whether to log the summaries in `aux`.
+        """
         results = aux.compute(flatten=True)
         values = {**results.loss_values, **results.metric_values}
         for path, schedule in jax.tree.leaves_with_path({"schedules": dict(schedules)}):
@@ -97,17 +135,21 @@ class WriterBase(Inheriting, abc.ABC):
         self.flush()
 
     def rewind(self, step: int) -> None:
-        """Forgets what was written after `step`, or with -1 everything. Each launch starts so."""
+        """Deletes what was logged after a step. It is called whenever a run starts or resumes.
+
+        Args:
+            step: The last step to keep. -1 keeps nothing.
+        """
 
     def last_step(self) -> int | None:
-        """The step of the last whole row, if there is one and this writer can tell."""
+        """The last step that was logged in full, if known. An evaluation job resumes after it."""
         return None
 
     def flush(self) -> None:
-        """Makes what was written durable."""
+        """Syncs what was written to the disk."""
 
     def close(self) -> None:
-        """Flushes and lets go of any files. The writer can be used again."""
+        """Flushes and closes any files. The writer can be used again."""
         self.flush()
 
 

@@ -15,7 +15,12 @@ from kauldron_lite.writers._tensorboard import TensorBoardWriter
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class MultiWriter(WriterBase):
-    """Passes each call on to `writers`, with its collection and, unless they set one, workdir."""
+    """Logs to several writers.
+
+    Attributes:
+        writers: The writers. Each gets this one's `collection`, and its `workdir` unless it has
+            one.
+    """
 
     writers: Sequence[WriterBase]
 
@@ -57,7 +62,7 @@ class MultiWriter(WriterBase):
             writer.rewind(step)
 
     def last_step(self) -> int | None:
-        """The answer of the last writer that has one: the others had written before it."""
+        """The last step of the last writer that knows it. The others have logged it before."""
         steps = (writer.last_step() for writer in reversed(self._writers))
         return next((step for step in steps if step is not None), None)
 
@@ -75,7 +80,8 @@ class MultiWriter(WriterBase):
 class KDMetricWriter(MultiWriter):
     """The default writer: TensorBoard events and `metrics.jsonl`.
 
-    `add_artifacts` has a meaning only inside Google, and no effect.
+    Attributes:
+        add_artifacts: Accepted for Kauldron's configs. It has no effect.
     """
 
     writers: Sequence[WriterBase] = dataclasses.field(

@@ -78,7 +78,12 @@ _sessions: dict[Any, _Session] = {}
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class _TrackerWriter(WriterBase):
-    """Sends numbers as `<collection>/<tag>`. The workdir keeps the run's id for a resume."""
+    """Sends numbers as `<collection>/<tag>`. The workdir keeps the run's id for a resume.
+
+    Attributes:
+        name: The run's name. None takes that of the workdir.
+        timeout: The seconds to wait, at the end, for rows that have not been sent yet.
+    """
 
     name: str | None = None
     timeout: float = 60.0
@@ -92,7 +97,11 @@ class _TrackerWriter(WriterBase):
         self._session().rows.put((int(step), row))
 
     def rewind(self, step: int) -> None:
-        """Trackers cannot forget rows. Training that starts afresh gets a new run."""
+        """Keeps the rows, since trackers cannot delete any.
+
+        Args:
+            step: The step that training resumes from. With -1, the tracker starts a new run.
+        """
         if self.collection == "train":
             self.close()
             self._session()  # So that it is this writer that opens the run.
@@ -151,13 +160,12 @@ class _TrackerWriter(WriterBase):
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class WandbWriter(_TrackerWriter):
-    """Writes numbers to Weights & Biases, against the axis `step`.
+    """Logs numbers to Weights & Biases, against the axis `step`. It needs the extra `wandb`.
 
     Attributes:
-        project: As in `wandb.init`, like `entity`.
-        options: More arguments of `wandb.init`, such as `mode` or `tags`.
-        name: The run's name. By default that of the workdir.
-        timeout: The seconds to wait, at the end, for rows that are still on their way.
+        project: The project, as in `wandb.init`.
+        entity: The user or team, as in `wandb.init`.
+        options: More arguments of `wandb.init`, such as `{"mode": "offline"}`.
     """
 
     project: str | None = None
@@ -190,13 +198,12 @@ class WandbWriter(_TrackerWriter):
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class MlflowWriter(_TrackerWriter):
-    """Writes numbers to MLflow.
+    """Logs numbers to MLflow. It needs the extra `mlflow`.
 
     Attributes:
-        experiment: The experiment's name. It is created if need be.
-        tracking_uri: The server or store. By default MLflow's own choice.
-        name: The run's name. By default that of the workdir.
-        timeout: The seconds to wait, at the end, for rows that are still on their way.
+        experiment: The experiment's name. It is created if it does not exist.
+        tracking_uri: The server or store. None takes MLflow's default, such as
+            `MLFLOW_TRACKING_URI`.
     """
 
     experiment: str = "Default"

@@ -146,8 +146,9 @@ def methods(cls):
             yield name, value
 
 
-def class_gaps(cls):
-    if lacking := [name for name in fields(cls) if name not in described(cls)]:
+def class_gaps(cls, public):
+    """`cls` is `public`, or a private base whose fields either of them may describe."""
+    if lacking := [x for x in fields(cls) if x not in described(cls) | described(public)]:
         yield cls, "", f"Attributes lacks {', '.join(lacking)}"
     init = inspect.unwrap(vars(cls).get("__init__", object.__init__))
     is_written = inspect.isfunction(init) and init.__code__.co_filename == inspect.getfile(cls)
@@ -155,6 +156,13 @@ def class_gaps(cls):
         yield cls, "", f"Args lacks {', '.join(lacking)}"
     for name, method in methods(cls):
         yield from ((cls, f".{name}", gap) for gap in function_gaps(method))
+
+
+def private_bases(cls):
+    """Those that the reference shows as a part of `cls`."""
+    for base in filter(is_ours, cls.__bases__):
+        if not any(base is value for value in PUBLIC.values()):
+            yield from (base, *private_bases(base))
 
 
 @functools.cache
@@ -177,8 +185,7 @@ def gaps(name):
         return
     if inspect.isclass(value):
         found = [] if docstring(value) else [(value, "", "no docstring")]
-        shown = [x for x in value.__mro__[1:] if not any(x is y for y in PUBLIC.values())]
-        found += [gap for cls in filter(is_ours, [value, *shown]) for gap in class_gaps(cls)]
+        found += [gap for cls in [value, *private_bases(value)] for gap in class_gaps(cls, value)]
     else:
         found = [(value, "", gap) for gap in function_gaps(value)]
     for owner, member, gap in found:
@@ -222,7 +229,7 @@ def test_what_counts_as_a_gap():
                 old: Described.
             """
 
-    assert [(member, gap) for _, member, gap in class_gaps(Half)] == [
+    assert [(member, gap) for _, member, gap in class_gaps(Half, Half)] == [
         ("", "Attributes lacks untold"),
         (".bare", "no docstring"),
         (".renamed", "Args lacks new"),
