@@ -195,7 +195,9 @@ def test_a_class_can_be_defined_again(execute):
     outputs = execute([code(source, id) for id, source in cells.items()])
     warning = "Warning: Net has been defined again"
     assert [id for id, x in outputs.items() if warning in printed(x)] == ["stale"]
-    assert "cfg.model: `from __main__ import Net` has put a config proxy" in printed(outputs["hidden"])
+    assert "cfg.model: `from __main__ import Net` has put a config proxy" in printed(
+        outputs["hidden"]
+    )
 
     plot, *rest = outputs["old"]  # One picture, updated in place, above an unbroken bar.
     assert shown(rest) == []

@@ -24,13 +24,11 @@ from tests.release.public_api import OVERRIDABLE, is_ours
 
 # Not described yet. The comments keep two removals from conflicting.
 PENDING = {
-    "kd.callbacks",
     #
     "kd.ckpts",
     #
     "kd.contrib.knnx",
     #
-    "kd.contrib.nn",
     #
     "kd.contrib.train",
     #
@@ -44,37 +42,28 @@ PENDING = {
     #
     "kd.ebm",
     #
-    "kd.evals",
     #
-    "kd.export",
     #
-    "kd.hooks",
     #
     "kd.inspect",
     #
-    "kd.kontext",
     #
     "kd.launch",
     #
     "kd.losses",
     #
-    "kd.metrics",
     #
     "kd.nn",
     #
     "kd.optim",
     #
-    "kd.random",
     #
-    "kd.sharding",
     #
     "kd.summaries",
     #
     "kd.train",
     #
-    "kd.typing",
     #
-    "konfig",
 }
 
 
@@ -110,7 +99,8 @@ def described(value):
 
 
 def arguments(function):
-    return [x for x in inspect.signature(function).parameters if x not in ("self", "cls")]
+    names, is_method = list(inspect.signature(function).parameters), "." in function.__qualname__
+    return names[1:] if is_method and names[:1] in (["self"], ["cls"]) else names
 
 
 def function_gaps(function):
@@ -139,6 +129,7 @@ def methods(cls):
     for name, member in vars(cls).items():
         value = member.__func__ if isinstance(member, classmethod | staticmethod) else member
         is_method = inspect.isfunction(value) and name not in inspect.get_annotations(cls)
+        is_method &= getattr(value, "__module__", None) == cls.__module__  # Not one that Flax adds.
         is_property = isinstance(value, property | functools.cached_property)
         is_public = name in OVERRIDABLE or not name.startswith(("_", "tree_"))
         overrides = any(name in vars(base) for base in cls.__mro__[1:])
