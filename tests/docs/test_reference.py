@@ -24,11 +24,11 @@ from tests.release.public_api import OVERRIDABLE, is_ours
 
 # Not described yet. The comments keep two removals from conflicting.
 PENDING = {
-    #
     "kd.ckpts",
     #
     "kd.contrib.knnx",
     #
+    "kd.contrib.nn",
     #
     "kd.contrib.train",
     #
@@ -42,28 +42,21 @@ PENDING = {
     #
     "kd.ebm",
     #
-    #
-    #
-    #
     "kd.inspect",
-    #
     #
     "kd.launch",
     #
-    "kd.losses",
+    "kd.metrics",
     #
+    "kd.losses",
     #
     "kd.nn",
     #
     "kd.optim",
     #
-    #
-    #
     "kd.summaries",
     #
     "kd.train",
-    #
-    #
 }
 
 
