@@ -19,9 +19,16 @@ _MATRIX_LAYERS = (nnx.Linear, nnx.LinearGeneral, nnx.Einsum, nnx.Conv, nnx.ConvT
 
 
 def linen_from_nnx(cls: Any, /, *args: Any, **kwargs: Any) -> nn.Module:
-    """A Linen module that runs `cls(*args, **kwargs)`, with `rngs=` added if `cls` takes it.
+    """Makes a Linen module from an NNX class, which the trainer then builds from its own seed.
 
-    An argument that is itself a `linen_from_nnx(...)` arrives as its NNX module.
+    For an NNX instance, use `kd.nn.ExternalModule`.
+
+    Args:
+        cls: The class, or a function that returns an `nnx.Module`. It gets `rngs` if it takes that
+            argument.
+        *args: Its positional arguments. One that is itself a `linen_from_nnx(...)` arrives as its
+            NNX module.
+        **kwargs: Its keyword arguments, likewise, without `rngs`.
     """
     if isinstance(cls, nnx.Module) or not callable(cls):
         raise UserError("linen_from_nnx takes a class and its arguments, not an instance.")
@@ -33,18 +40,36 @@ def linen_from_nnx(cls: Any, /, *args: Any, **kwargs: Any) -> nn.Module:
 
 @dataclasses.dataclass(kw_only=True, eq=False)
 class KdNnxModule(nnx.Module):
-    """An NNX dataclass with Linen's `init` and `apply`. A subclass makes its layers in `setup`."""
+    """The base class of NNX dataclasses that a `Trainer` takes as its model.
+
+    A subclass declares its settings and `kontext.Key` inputs as fields, makes its layers in
+    `setup`, and defines `__call__`.
+    """
 
     def setup(self, rngs: nnx.Rngs) -> None:
-        """Creates the layers, on a copy of this module."""
+        """Creates the layers, on a copy of this module.
+
+        Args:
+            rngs: The random streams to initialise them from.
+        """
         raise UserError(f"{type(self).__name__} must define setup(self, rngs).")
 
     def init(self, *args: Any, **kwargs: Any) -> Any:
-        """Like `flax.linen.Module.init`."""
+        """Returns the initial variables, like `flax.linen.Module.init`.
+
+        Args:
+            *args: The random keys, then the inputs.
+            **kwargs: Named inputs, and the options of Linen's `init`.
+        """
         return Nnx(self._set_up, source=type(self)).init(*args, **kwargs)
 
     def apply(self, *args: Any, **kwargs: Any) -> Any:
-        """Like `flax.linen.Module.apply`."""
+        """Calls the model with the given variables, like `flax.linen.Module.apply`.
+
+        Args:
+            *args: The variables, then the inputs.
+            **kwargs: Named inputs, and the options of Linen's `apply`.
+        """
         return Nnx(self._set_up, source=type(self)).apply(*args, **kwargs)
 
     def _set_up(self, rngs: nnx.Rngs) -> nnx.Module:
@@ -137,7 +162,7 @@ class Nnx(nnx.bridge.ToLinen):
         for path, node in nodes.items():
             if isinstance(node, _MATRIX_LAYERS) and node.dtype is None:
                 layer = str(kontext.Path(type(module).__name__, *path))
-                _PrecisionAlarm(1, layer=layer, parent=None).apply({}, jnp.zeros(()))
+                _PrecisionCheck(1, layer=layer, parent=None).apply({}, jnp.zeros(()))
                 break
         # The bridge keeps no random state, so a module's own `Rngs(0)` would repeat at each step.
         tags = sorted({node.tag for node in nodes.values() if isinstance(node, nnx.RngKey)})
@@ -159,7 +184,7 @@ class KeyedNnx(Nnx):
         return kontext.get_keypaths(nnx.eval_shape(lambda: self.nnx_class(rngs=nnx.Rngs(0))))
 
 
-class _PrecisionAlarm(nn.Dense):
+class _PrecisionCheck(nn.Dense):
     """Runs in the name of an NNX layer, and raises if a `Precision` gives it a type."""
 
     layer: str = ""

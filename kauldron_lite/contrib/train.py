@@ -24,9 +24,11 @@ _log = logging.getLogger(__name__)
 
 
 def multi_optimizer(**loss_to_optimizer: optax.GradientTransformation) -> Any:
-    """An optimizer for each name in `train_losses`, to be run by `MultiTrainStep`.
+    """Combines one optimizer for each loss, as a GAN needs. Run it with `MultiTrainStep`.
 
-    Give each its own weights with `kd.optim.partial_updates`.
+    Args:
+        **loss_to_optimizer: An optimizer for each name in the trainer's `train_losses`. Give each
+            its own weights with `kd.optim.partial_updates`.
     """
     if not loss_to_optimizer:
         raise UserError("multi_optimizer takes an optimizer for each loss, by the loss's name.")
@@ -97,13 +99,14 @@ class _MultiContext(Context):
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class MultiTrainStep(TrainStep):
-    """Gives each part of a `multi_optimizer` the gradient of the loss, or losses, of its name.
+    """A train step that gives each optimizer of a `multi_optimizer` the gradient of its own loss.
 
     Every gradient is taken at the weights before the step.
 
     Attributes:
-        update_every: Periods by name. A part with period n moves at steps n, 2n and so on. In
-            between, its weights and its optimizer's state keep their bits.
+        update_every: How often each optimizer updates, by name. With n, it does at steps n, 2n and
+            so on. In between, its weights and its state stay bit-identical. One that is not listed
+            updates at every step.
     """
 
     update_every: Mapping[str, int] = dataclasses.field(default_factory=dict)

@@ -16,13 +16,16 @@ _BLOCK = 256  # The rows of the kernel matrix that are held at once.
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MMD(metrics.Metric):
-    """The squared maximum mean discrepancy between all samples and all data, without bias.
+    """A metric of how far samples are from data: the unbiased squared maximum mean discrepancy.
 
-    It scatters about 0, to both sides, if they have one distribution. The time is quadratic.
+    It is computed over all batches, in time quadratic in the number of examples. For two sets from
+    one distribution it is near 0, and may be negative.
 
     Attributes:
-        bandwidths: The kernel is the mean of Gaussians of these widths, in units of the root
-            mean square distance between two points of the data.
+        samples: The key of the generated examples, `[batch, ...]`.
+        data: The key of the real examples, with the same shape after the batch axis.
+        bandwidths: The kernel is the mean of Gaussians of these widths, in units of the root mean
+            square distance between two points of the data.
     """
 
     samples: kontext.Key = kontext.REQUIRED

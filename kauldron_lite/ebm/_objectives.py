@@ -16,12 +16,17 @@ from kauldron_lite.nn import set_train_property, train_property
 
 
 class Objective(nn.Module, kw_only=True):
-    """What the objectives share. Each returns `loss`, and the data's `energy`.
+    """The base class of objectives: models that wrap an energy and compute its training loss.
+
+    Each returns `preds.loss` and the data's `preds.energy`, both `[batch]`. Train it with
+    `kd.losses.Value(values="preds.loss")`.
 
     Attributes:
-        energy: A module from a batch to `[b]` or `[b, 1]`. Its weights are `params.energy`.
+        energy: A module from a batch to one number for each example, `[batch]` or `[batch, 1]`. Its
+            weights are `params.energy`.
         inputs: The key of the data.
-        eval_sampler: If set, evaluation also returns `samples`, from new chains.
+        eval_sampler: If set, evaluation also returns `preds.samples`: the end of one new chain for
+            each example.
         start_range: New chains start uniformly between these two values.
     """
 
@@ -43,6 +48,11 @@ class Objective(nn.Module, kw_only=True):
 
     @nn.compact
     def __call__(self, inputs: Any) -> dict[str, jax.Array]:
+        """Computes the loss and the energy of each example.
+
+        Args:
+            inputs: The data, `[batch, ...]`.
+        """
         if not (x := arrays.as_float(inputs)).ndim:
             raise UserError(f"{type(self).__name__}.inputs needs a batch axis.")
         energy = energies(self.energy, x)
@@ -53,7 +63,12 @@ class Objective(nn.Module, kw_only=True):
         return preds
 
     def energy_fn(self, params: Any, collections: Mapping[str, Any] | None = None) -> EnergyFn:
-        """The energy as a pure function of a batch, given this model's part of a `TrainState`."""
+        """Returns the energy as a pure function of a batch, in evaluation mode, for a sampler.
+
+        Args:
+            params: This model's weights, such as `state.params`.
+            collections: Its other variables, such as `state.collections`, if the energy has any.
+        """
         return self._pure_energy({"params": params, **(collections or {})}, "chain")
 
     def _loss(self, x: jax.Array, energy: jax.Array) -> dict[str, jax.Array]:
@@ -98,13 +113,13 @@ class _Labelled(nn.Module):
 
 
 class ContrastiveDivergence(Objective, kw_only=True):
-    """`E(data) − E(negatives)`, where the negatives end short chains that start at the data.
+    """Trains an energy by `E(data) − E(negatives)`, with negatives from short chains.
 
-    It also returns `negatives`, `negative_energy`, `acceptance_rate` and `diverged`. The loss of
-    a negative that is not finite is NaN, so the run stops there.
+    The chains start at the data. It also returns `negatives`, `negative_energy`, `acceptance_rate`
+    and `diverged`. The loss of a negative that is not finite is NaN, so the run stops there.
 
     Attributes:
-        sampler: Runs the chains.
+        sampler: Runs the chains: a `Langevin` or an `HMC`.
         energy_penalty: The weight of `E(data)² + E(negatives)²`, which keeps energies near 0.
     """
 
@@ -134,11 +149,13 @@ class ContrastiveDivergence(Objective, kw_only=True):
 
 
 class PersistentContrastiveDivergence(ContrastiveDivergence, kw_only=True):
-    """Contrastive divergence whose chains carry on, in `collections.replay.buffer`.
+    """Contrastive divergence whose chains continue from step to step, in a replay buffer.
+
+    The buffer is `collections.replay.buffer`, so it is saved with each checkpoint.
 
     Attributes:
-        buffer_size: The number of chains. A step advances one for each example.
-        restart_prob: The chance that such a chain first starts anew, from noise.
+        buffer_size: The number of chains, at least one batch. A step advances one for each example.
+        restart_prob: The probability that such a chain first restarts from noise.
     """
 
     buffer_size: int = 8192
@@ -170,7 +187,10 @@ class PersistentContrastiveDivergence(ContrastiveDivergence, kw_only=True):
 
 
 class ScoreMatching(Objective, kw_only=True):
-    """`½|∇E|² − tr ∇²E`, exactly. Time and memory grow with the size of an example."""
+    """Trains an energy by `½‖∇E‖² − tr ∇²E`, with no sampling.
+
+    The trace is exact, so time and memory grow with the size of an example.
+    """
 
     def _loss(self, x: jax.Array, energy: jax.Array) -> dict[str, jax.Array]:
         energy_fn = self._pure_energy(self.variables, "score")
@@ -185,7 +205,11 @@ class ScoreMatching(Objective, kw_only=True):
 
 
 class SlicedScoreMatching(ScoreMatching, kw_only=True):
-    """Score matching with the trace estimated along `num_projections` vectors of random signs."""
+    """Score matching with the trace estimated along random directions, for larger examples.
+
+    Attributes:
+        num_projections: How many vectors of random signs each example's estimate averages over.
+    """
 
     num_projections: int = 1
 
@@ -199,7 +223,11 @@ class SlicedScoreMatching(ScoreMatching, kw_only=True):
 
 
 class DenoisingScoreMatching(Objective, kw_only=True):
-    """`½|σ∇E(x + σ noise) − noise|²`. It learns the data as blurred by σ, which is `noise_std`."""
+    """Trains an energy by `½‖σ∇E(x + σ noise) − noise‖²`, with no sampling and no Hessian.
+
+    Attributes:
+        noise_std: σ. The model learns the data as blurred by it.
+    """
 
     noise_std: float
 

@@ -22,10 +22,16 @@ _LEVELS = 12
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EnergyLandscape(metrics.Metric):
-    """Points in the plane, data in blue and samples in orange, over an energy: light is low.
+    """A summary that draws points in the plane over the contours of the energy.
+
+    Data is blue and samples are orange. The lighter the background, the lower the energy.
 
     Attributes:
         model: The Trainer's model, if it is an objective. With None only the points are drawn.
+        data: The key of the real points, `[batch, 2]`.
+        samples: The key of the generated points, such as "preds.samples".
+        params: The key of the weights of `model`.
+        collections: The key of its other variables.
         extent: `(low, high)` of both axes.
         resolution: The energy is evaluated at this many places along each axis.
         num_points: The most points of each kind to draw.
@@ -88,7 +94,11 @@ def _contours(energy: np.ndarray) -> Image.Image:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SampleGrid(summaries.ShowImages):
-    """The images of `kd.summaries.ShowImages`, tiled into one square picture."""
+    """A summary like `kd.summaries.ShowImages` that tiles its images into one picture.
+
+    Attributes:
+        num_images: How many images to tile.
+    """
 
     num_images: int = 64
 

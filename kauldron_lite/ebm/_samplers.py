@@ -15,12 +15,12 @@ from kauldron_lite.metrics import arrays
 
 
 class Chains(NamedTuple):
-    """The end of a batch of chains. All but `trajectory` have one row a chain.
+    """The result of a sampler's `run`. All fields but `trajectory` have one row for each chain.
 
     Attributes:
         samples: The last positions.
         energy: Their energies.
-        acceptance_rate: The share of the proposals that were taken. Langevin takes all.
+        acceptance_rate: The fraction of the proposals that were accepted. For Langevin it is 1.
         diverged: Whether a position or energy was ever not finite, in a rejected proposal too.
         trajectory: If asked for, the positions after each step: `[num_steps, *x0.shape]`.
     """
@@ -47,7 +47,7 @@ def point_at(energy_fn: EnergyFn, x: jax.Array) -> Point:
 
 
 class Sampler(abc.ABC):
-    """The loop that the samplers share."""
+    """The base class of samplers, which run a batch of Markov chains as one compiled loop."""
 
     step_size: Any
     num_steps: int
@@ -58,13 +58,26 @@ class Sampler(abc.ABC):
             require_positive(f"{type(self).__name__}.step_size", self.step_size)
 
     def sample(self, energy_fn: EnergyFn, x0: Any, key: jax.Array) -> jax.Array:
-        """Runs a chain from each row of `x0`, and returns where they end."""
+        """Runs the chains and returns their last positions. No gradient flows through them.
+
+        Args:
+            energy_fn: Maps a batch of positions to one energy each.
+            x0: The starting positions, one row for each chain.
+            key: A random key.
+        """
         return self.run(energy_fn, x0, key).samples
 
     def run(
         self, energy_fn: EnergyFn, x0: Any, key: jax.Array, *, trajectory: bool = False
     ) -> Chains:
-        """The same chains as `sample`, with diagnostics. No gradient flows through either."""
+        """Runs the same chains as `sample`, and returns them with diagnostics.
+
+        Args:
+            energy_fn: Maps a batch of positions to one energy each.
+            x0: The starting positions, one row for each chain.
+            key: A random key.
+            trajectory: Whether to keep the positions after every step.
+        """
         if not (x0 := arrays.as_float(x0)).ndim:
             raise UserError("x0 needs a leading axis, with one row for each chain.")
 
@@ -101,17 +114,22 @@ class Sampler(abc.ABC):
 
 @dataclasses.dataclass(frozen=True)
 class Langevin(Sampler):
-    """Repeats `x − η∇E(x) + noise_scale √(2η) noise`, with no Metropolis test.
+    """Unadjusted Langevin dynamics: each step is `x − η∇E(x) + noise_scale √(2η) noise`.
 
-    >>> cold = Langevin(step_size=0.5, num_steps=2, noise_scale=0)
-    >>> cold.sample(lambda x: x**2 / 2, [8.0], jax.random.key(0)).tolist()
-    [2.0]
+    With no Metropolis test it is biased: on a Gaussian of variance s², it settles at the variance
+    s² / (1 − η / 2s²).
 
     Attributes:
-        step_size: η, or a function from the chain's step (0, 1, …) to η.
+        step_size: η: a positive number, or a schedule over the chain's steps (0, 1, …).
+        num_steps: The length of each chain.
         noise_scale: The chain samples at the temperature `noise_scale²`.
-        clip_grad: The largest size of each entry of ∇E.
+        clip_grad: The largest absolute value of each entry of ∇E.
         clip_range: `(low, high)`, which every position is kept within.
+
+    Examples:
+        >>> cold = Langevin(step_size=0.5, num_steps=2, noise_scale=0)
+        >>> cold.sample(lambda x: x**2 / 2, [8.0], jax.random.key(0)).tolist()
+        [2.0]
     """
 
     step_size: float | Callable[[int], Any]
@@ -148,8 +166,9 @@ class HMC(Sampler):
     """Hamiltonian Monte Carlo with unit mass. Its Metropolis test makes it exact at any step size.
 
     Attributes:
-        step_size: That of the leapfrog, or a function from the chain's step (0, 1, …) to it.
-        num_leapfrog_steps: The gradients that one proposal takes.
+        step_size: The leapfrog's step size: a positive number, or a schedule over the chain's steps
+            (0, 1, …).
+        num_leapfrog_steps: The leapfrog steps, and so the gradients, of one proposal.
         num_steps: The number of proposals.
     """
 

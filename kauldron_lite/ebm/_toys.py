@@ -14,10 +14,15 @@ from kauldron_lite.ebm._samplers import row_sums
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Gaussian:
-    """`½ (x − mean)ᵀ cov⁻¹ (x − mean)`. A number as `cov` is the variance in every direction.
+    """The energy of a Gaussian, `½ (x − mean)ᵀ cov⁻¹ (x − mean)`, to test samplers on.
 
-    >>> Gaussian([1, 0], cov=4)(np.array([[1, 0], [1, 2]])).tolist()
-    [0.0, 0.5]
+    Attributes:
+        mean: A vector `[d]`.
+        cov: A positive definite matrix `[d, d]`, or a number: the variance in every direction.
+
+    Examples:
+        >>> Gaussian([1, 0], cov=4)(np.array([[1, 0], [1, 2]])).tolist()
+        [0.0, 0.5]
     """
 
     mean: Any
@@ -27,6 +32,11 @@ class Gaussian:
         self._whitening()
 
     def __call__(self, x: Any) -> jax.Array:
+        """Returns the energy of each row.
+
+        Args:
+            x: The positions, `[batch, d]`.
+        """
         if jnp.shape(x)[1:] != np.shape(self.mean):
             raise UserError(f"This energy takes [b, {len(self.mean)}], not {list(jnp.shape(x))}.")
         gap = x - jnp.asarray(self.mean)
@@ -46,13 +56,24 @@ class Gaussian:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class GaussianMixture:
-    """The energy of Gaussians at `means` with one `cov`, in the proportions of `weights`."""
+    """The energy of a mixture of Gaussians, to test samplers on.
+
+    Attributes:
+        means: The centres, `[components, d]`.
+        cov: The covariance of every component, as for `Gaussian`.
+        weights: A positive number for each component. None makes them equally likely.
+    """
 
     means: Any
     cov: Any = 1.0
     weights: Any = None
 
     def __call__(self, x: Any) -> jax.Array:
+        """Returns the energy of each row.
+
+        Args:
+            x: The positions, `[batch, d]`.
+        """
         weights = np.ones(len(self.means)) if self.weights is None else np.asarray(self.weights)
         if weights.shape != (len(self.means),) or not (weights > 0).all():
             raise UserError(f"A mixture takes a positive weight for each mean, not {weights}.")
@@ -62,7 +83,11 @@ class GaussianMixture:
 
 @dataclasses.dataclass(frozen=True)
 class DoubleWell:
-    """`barrier × Σ (x² − 1)²`, which is lowest where every coordinate is ±1."""
+    """The energy `barrier × Σ (x² − 1)²`, which is lowest where every coordinate is ±1.
+
+    Attributes:
+        barrier: The height between the two wells of each coordinate.
+    """
 
     barrier: float = 2.0
 
@@ -70,12 +95,23 @@ class DoubleWell:
         require_positive(f"{type(self).__name__}.barrier", self.barrier)
 
     def __call__(self, x: Any) -> jax.Array:
+        """Returns the energy of each row.
+
+        Args:
+            x: The positions, `[batch, d]`.
+        """
         return self.barrier * row_sums((jnp.square(x) - 1) ** 2)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Points(abc.ABC):
-    """Loads `{"x": float32[num_examples, 2]}`. Another `seed` gives held-out points."""
+    """A loader of points in the plane.
+
+    Attributes:
+        num_examples: How many points to draw.
+        noise_std: The standard deviation of the Gaussian noise on each coordinate.
+        seed: Decides the points. Another seed gives held-out ones.
+    """
 
     num_examples: int = 10_000
     noise_std: float = 0.1
@@ -87,6 +123,7 @@ class _Points(abc.ABC):
         require_positive(f"{type(self).__name__}.noise_std", self.noise_std, or_zero=True)
 
     def __call__(self) -> dict[str, np.ndarray]:
+        """Returns `{"x": float32[num_examples, 2]}`."""
         rng = np.random.RandomState(self.seed)  # Unlike Generator, the same in every NumPy.
         points = np.stack(self._draw(rng, self.num_examples), axis=1)
         return {"x": rng.normal(points, self.noise_std).astype(np.float32)}
@@ -97,7 +134,12 @@ class _Points(abc.ABC):
 
 
 class TwoMoons(_Points):
-    """Two interlocking half circles of radius 1, about (−0.5, −0.25) and (0.5, 0.25)."""
+    """Loads two interlocking half circles of radius 1, about (−0.5, −0.25) and (0.5, 0.25).
+
+    Examples:
+        >>> TwoMoons(num_examples=100)()["x"].shape
+        (100, 2)
+    """
 
     def _draw(self, rng: np.random.RandomState, count: int) -> tuple[np.ndarray, np.ndarray]:
         angle, side = rng.uniform(0, np.pi, count), rng.choice([-1, 1], count)
@@ -105,7 +147,7 @@ class TwoMoons(_Points):
 
 
 class EightGaussians(_Points):
-    """Eight blobs on a circle of radius 2, at multiples of 45°."""
+    """Loads eight blobs on a circle of radius 2, at multiples of 45°."""
 
     def _draw(self, rng: np.random.RandomState, count: int) -> tuple[np.ndarray, np.ndarray]:
         angle = rng.randint(8, size=count) * np.pi / 4
@@ -114,7 +156,11 @@ class EightGaussians(_Points):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Checkerboard(_Points):
-    """Every other square of a 4×4 board from −2 to 2."""
+    """Loads points on every other square of a 4×4 board from −2 to 2.
+
+    Attributes:
+        noise_std: The standard deviation of the Gaussian noise, which blurs the squares' edges.
+    """
 
     noise_std: float = 0.0
 

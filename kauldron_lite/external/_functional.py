@@ -20,13 +20,23 @@ _WHOLE = "tree"  # The name of a tree that is no dict of names, as each of Linen
 
 @dataclasses.dataclass(frozen=True)
 class Functional:
-    """A model made of two functions, for `ExternalModule`.
+    """A model written as two plain functions. Wrap it in `kd.nn.ExternalModule` to train it.
 
     Attributes:
         init: `init(key, *inputs) -> params`, any pytree of floats.
         apply: `apply(params, *inputs) -> output`.
-        has_state: Whether they are `init -> (params, state)` and
-            `apply(params, state, *inputs) -> (output, state)` instead.
+        has_state: Whether they are `init -> (params, state)` and `apply(params, state, *inputs) ->
+            (output, state)` instead.
+
+    Examples:
+        >>> from kauldron_lite import kd
+        >>> linear = Functional(
+        ...     init=lambda key, x: {"w": jnp.zeros((x.shape[-1], 10))},
+        ...     apply=lambda params, x: x @ params["w"],
+        ... )
+        >>> model = kd.nn.ExternalModule(linear, keys="batch.x")
+        >>> jax.eval_shape(model.init, jax.random.key(0), jnp.ones((1, 4)))["params"]["w"].shape
+        (4, 10)
     """
 
     init: Callable[..., Any]

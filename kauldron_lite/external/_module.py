@@ -43,19 +43,28 @@ class _Opaque:
 
 
 class ExternalModule(Preloaded, PicksInputs):
-    """A model that knows nothing of this library, as a `Trainer`'s model or a part of one.
+    """Wraps an NNX, Equinox, Linen or functional model, unchanged, as a `Trainer`'s model.
 
-    An instance starts from the weights that it holds, and is never changed. A call that declares
-    `key` or `rngs` gets fresh random numbers.
+    The result is a Linen module, so it can also be a layer of another. An NNX or Equinox instance
+    starts from the weights that it holds, and is never modified. A call that declares `key` or
+    `rngs` gets fresh random numbers.
 
     Attributes:
         model: A Linen module, an NNX or Equinox instance, or a `Functional`.
-        keys: Its inputs: one key, a list for positional arguments, or a dict for named ones. By
-            default the model's own `kontext.Key` fields or, if it has none, the whole batch.
-        train_kwarg_name: The argument that is to be True in training. If that is `deterministic`
-            or `inference`, it is False then.
+        keys: The model's inputs: one key, a list for positional arguments, or a dict for named
+            ones. None takes the model's own `kontext.Key` fields or, if it has none, the whole
+            batch.
+        train_kwarg_name: The name of an argument that is to be True in training and False in
+            evaluation. One named `deterministic` or `inference` gets the opposite.
         per_example: Calls the model on each example, under `vmap` with the axis name "batch".
-        state: The `eqx.nn.State` that came with the model. The call takes and returns it.
+            Equinox's layers need it.
+        state: The `eqx.nn.State` from `eqx.nn.make_with_state`. The call takes it as `state`, or as
+            an argument annotated with that type, and returns `(output, state)`.
+
+    Examples:
+        >>> model = ExternalModule(model=nn.Dense(10), keys="batch.image")
+        >>> jax.eval_shape(model.init, jax.random.key(0), jnp.ones((1, 64)))["params"]["kernel"]
+        ShapeDtypeStruct(shape=(64, 10), dtype=float32)
     """
 
     model: Any = dataclasses.field(hash=False)
@@ -89,6 +98,12 @@ class ExternalModule(Preloaded, PicksInputs):
         super().__post_init__()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Calls the model.
+
+        Args:
+            *args: Its positional inputs.
+            **kwargs: Its named inputs.
+        """
         return self._call("__call__", *args, **kwargs)
 
     @nn.nowrap
@@ -144,13 +159,21 @@ class ExternalModule(Preloaded, PicksInputs):
 
     @nn.nowrap
     def with_variables(self, variables: Variables) -> Any:
-        """A copy of the model with these variables, as `TrainedModel.module` describes it."""
+        """Returns a copy of the model that holds other variables, as `TrainedModel.module` does.
+
+        Args:
+            variables: The weights under "params", and each other collection under its name.
+        """
         if isinstance(self.model, nn.Module):
             return self.model.bind(variables)
         return self._style().rebuilt(variables)
 
     def adapter_of(self, layer: Dense) -> Adapter | None:
-        """None. `Lora` intercepts it, to give the layer an adapter."""
+        """Returns None. `Lora` intercepts this call to give a layer its adapter.
+
+        Args:
+            layer: The path and the sizes of one of the model's dense layers.
+        """
         return None
 
     def _call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:

@@ -52,7 +52,11 @@ class _Local(Loss):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Value(_Local):
-    """The mean of `values`, such as a penalty that the model computed."""
+    """The mean of an array, such as a loss or penalty that the model computed itself.
+
+    Attributes:
+        values: The key of the array.
+    """
 
     values: kontext.Key = kontext.REQUIRED
 
@@ -62,7 +66,11 @@ class Value(_Local):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AbsoluteValue(_Local):
-    """The mean of `|values|`."""
+    """The mean absolute value of an array, as an L1 penalty.
+
+    Attributes:
+        values: The key of the array.
+    """
 
     values: kontext.Key = kontext.REQUIRED
 
@@ -72,6 +80,13 @@ class AbsoluteValue(_Local):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Regression(_Local):
+    """A loss that compares two arrays of one shape.
+
+    Attributes:
+        preds: The key of the predictions.
+        targets: The key of the targets, which must have exactly the shape of `preds`.
+    """
+
     preds: kontext.Key = kontext.REQUIRED
     targets: kontext.Key = kontext.REQUIRED
 
@@ -92,9 +107,10 @@ class L1(_Regression):
 class L2(_Regression):
     """The mean squared error.
 
-    >>> preds, targets = jnp.array([1.0, 3.0]), jnp.array([3.0, jnp.nan])
-    >>> float(L2(weight=0.5)(preds=preds, targets=targets, mask=jnp.array([True, False])))
-    2.0
+    Examples:
+        >>> preds, targets = jnp.array([1.0, 3.0]), jnp.array([3.0, jnp.nan])
+        >>> float(L2(weight=0.5)(preds=preds, targets=targets, mask=jnp.array([True, False])))
+        2.0
     """
 
     def get_values(self, preds: Any, targets: Any) -> jax.Array:
@@ -103,7 +119,11 @@ class L2(_Regression):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Huber(_Regression):
-    """Half the squared error up to an error of `delta`, and linear beyond."""
+    """Half the squared error up to an error of `delta`, and linear beyond.
+
+    Attributes:
+        delta: The absolute error at which the loss turns from quadratic to linear.
+    """
 
     delta: float = 1.0
 
@@ -120,7 +140,11 @@ class Huber(_Regression):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class NegativeCosineSimilarity(_Regression):
-    """Minus the cosine between vectors on the last axis. `eps` is added to their lengths."""
+    """Minus the cosine similarity of vectors on the last axis. Its values are `[..., 1]`.
+
+    Attributes:
+        eps: Is added to the norm of each vector before dividing by it.
+    """
 
     eps: float = 1e-8
 
@@ -147,6 +171,14 @@ class NegativeCosineSimilarity(_Regression):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Classification(_Local):
+    """A loss that compares logits with labels.
+
+    Attributes:
+        logits: The key of the unnormalised scores. For a softmax, their last axis holds the
+            classes.
+        labels: The key of the labels.
+    """
+
     logits: kontext.Key = kontext.REQUIRED
     labels: kontext.Key = kontext.REQUIRED
 
@@ -157,7 +189,11 @@ class _Classification(_Local):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SoftmaxCrossEntropy(_Classification):
-    """The cross-entropy against one-hot, soft or signed `labels`, of the shape of `logits`."""
+    """The softmax cross-entropy against one-hot or soft labels.
+
+    `logits` and `labels` are both `[..., classes]`, and the values are `[..., 1]`. The labels may
+    be any numbers, such as advantages.
+    """
 
     def get_values(self, logits: Any, labels: Any) -> jax.Array:
         logits, labels = arrays.same_shape(logits, labels)
@@ -173,14 +209,21 @@ def _soft_cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SoftmaxCrossEntropyWithIntLabels(_Classification):
-    """The cross-entropy against `labels` `[...]` or `[..., 1]`; NaN if one names no class.
+    """The softmax cross-entropy against integer labels: the usual loss of a classifier.
 
-    It also takes mixed labels: floats `[..., classes]` that sum to 1, as MixUp makes them.
+    `logits` are `[..., classes]`, `labels` are `[...]` or `[..., 1]`, and the values are `[...,
+    1]`. A label that is out of range gives NaN, unless it is masked. It also takes mixed labels:
+    floats `[..., classes]` that sum to 1, as MixUp makes them.
 
     Attributes:
-        label_smoothing: The share of each label that is spread evenly over all classes.
-        class_weights: A factor for each class. The count is then the sum of the labels' weights,
-            unless `normalize_by="values"`.
+        label_smoothing: The fraction of each label that is spread evenly over all classes.
+        class_weights: A factor for each class's term. The loss is then divided by the sum of the
+            labels' weights, or with `normalize_by="values"` still by their number.
+
+    Examples:
+        >>> xent = SoftmaxCrossEntropyWithIntLabels(logits="preds.logits", labels="batch.label")
+        >>> round(float(xent(logits=jnp.zeros((2, 7)), labels=jnp.array([0, 3]))), 3)  # ln 7
+        1.946
     """
 
     label_smoothing: float = 0.0
@@ -258,8 +301,9 @@ _lean_cross_entropy = jax.checkpoint(
 class Perplexity(SoftmaxCrossEntropyWithIntLabels):
     """The exponential of the mean cross-entropy over all batches. Use it as a metric.
 
-    >>> round(float(Perplexity()(logits=jnp.zeros((2, 7)), labels=jnp.array([0, 3]))), 3)
-    7.0
+    Examples:
+        >>> round(float(Perplexity()(logits=jnp.zeros((2, 7)), labels=jnp.array([0, 3]))), 3)
+        7.0
     """
 
     @flax.struct.dataclass
@@ -271,7 +315,11 @@ class Perplexity(SoftmaxCrossEntropyWithIntLabels):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SigmoidBinaryCrossEntropy(_Classification):
-    """The cross-entropy of each logit against its own label; NaN for a label outside 0 to 1."""
+    """The cross-entropy of each logit against its own label, for binary or multi-label tasks.
+
+    `logits` and `labels` have one shape, which is also that of the values. A label outside 0 to 1
+    gives NaN.
+    """
 
     def get_values(self, logits: Any, labels: Any) -> jax.Array:
         logits, targets = arrays.same_shape(logits, labels)
@@ -283,11 +331,14 @@ class SigmoidBinaryCrossEntropy(_Classification):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class KLDivergence(_Local):
-    """For distillation: `T² × KL(softmax(teacher_logits / T) ‖ softmax(logits / T))`.
+    """The distillation loss: `T² × KL(softmax(teacher_logits / T) ‖ softmax(logits / T))`.
 
-    The teacher gets no gradient. The factor `T²` keeps the size of the student's as `T` changes.
+    The teacher gets no gradient. The factor `T²` keeps the scale of the student's gradient as `T`
+    changes. The values are `[..., 1]`.
 
     Attributes:
+        logits: The key of the student's logits, `[..., classes]`.
+        teacher_logits: The key of the teacher's logits, of the same shape.
         temperature: `T`. Above 1, the teacher's unlikely classes count for more.
     """
 

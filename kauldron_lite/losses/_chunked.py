@@ -21,16 +21,23 @@ _Layer = dict[str, jax.Array]  # "head", and any of "bias", "soft_cap" and "temp
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ChunkedSoftmaxCrossEntropy(Loss):
-    """`SoftmaxCrossEntropyWithIntLabels` of the logits `hidden @ head`, a chunk at a time.
+    """The softmax cross-entropy for a large vocabulary, without holding all the logits at once.
+
+    It is `SoftmaxCrossEntropyWithIntLabels` of the logits `hidden @ head`, computed for one chunk
+    of positions at a time. The values are `[..., length, 1]`.
 
     Attributes:
         hidden: The key of the output layer's input, `[..., length, width]`.
-        head: The key of its matrix, `[classes, width]` or `[width, classes]`.
-        labels: The key of integers `[..., length]`. One that names no class gives NaN.
-        bias: The key of its bias, `[classes]`, or of None.
-        soft_cap: The key of a number `c`, for the logits `c × tanh(logits / c)`, or of None.
-        num_chunks: The parts into which `length` is cut.
-        class_axis: The axis of `head` that holds the classes. Only a square one needs this.
+        head: The key of its matrix: an embedding `[classes, width]` or a kernel `[width, classes]`.
+        labels: The key of integers `[..., length]`. One that is out of range gives NaN, unless it
+            is masked.
+        bias: The key of the layer's bias, `[classes]`. The value there may be None.
+        soft_cap: The key of a number `c`, which makes the logits `c × tanh(logits / c)`. The value
+            there may be None.
+        num_chunks: How many chunks `length` is cut into. The batch axis is not cut, so each device
+            keeps its own rows.
+        class_axis: The axis of `head` that holds the classes, 0 or 1. Only a square `head` needs
+            it.
     """
 
     hidden: kontext.Key = kontext.REQUIRED
@@ -76,22 +83,23 @@ def token_log_probs(
     The product has the type that an `nn.Dense` would compute in, and so follows the trainer's
     `precision`. The softmax is in float32. Each device keeps its own rows of a sharded batch.
 
-    >>> hidden, head = jnp.ones((1, 2, 3)), jnp.zeros((4, 3))
-    >>> jnp.exp(token_log_probs(hidden, head, jnp.array([[0, -100]]))).round(2).tolist()
-    [[0.25, nan]]
-
     Args:
         hidden: The output layer's input, `[..., length, width]`.
         head: Its matrix, `[classes, width]` or `[width, classes]`.
         labels: Integers `[..., length]` or `[..., length, 1]`.
         bias: Is added to the logits, `[classes]`.
         soft_cap: Makes the logits `soft_cap × tanh(logits / soft_cap)`.
-        temperature: Then divides them.
-        num_chunks: The parts into which `length` is cut. One part's logits exist at a time.
+        temperature: Divides the logits, after the soft cap.
+        num_chunks: How many chunks `length` is cut into. One chunk's logits exist at a time.
         class_axis: The axis of `head` that holds the classes. Only a square one needs this.
 
     Returns:
-        Floats `[..., length]`. For a label that names no class, NaN with a gradient of 0.
+        Floats `[..., length]`. For a label that is out of range, NaN with a gradient of 0.
+
+    Examples:
+        >>> hidden, head = jnp.ones((1, 2, 3)), jnp.zeros((4, 3))
+        >>> jnp.exp(token_log_probs(hidden, head, jnp.array([[0, -100]]))).round(2).tolist()
+        [[0.25, nan]]
     """
     _require_settings("token_log_probs", num_chunks, class_axis)
     scalars = {"soft_cap": soft_cap, "temperature": temperature}

@@ -48,13 +48,18 @@ class LossState(metrics.State):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Loss(metrics.Metric):
-    """`weight × Σ(values × mask) / count`. A subclass adds its keys and defines `get_values`.
+    """The base class of losses: `weight × Σ(values × mask) / count`, in float32 or wider.
+
+    A subclass is a frozen dataclass that adds its `kontext.Key` fields and defines `get_values`. A
+    loss is also a `kd.metrics.Metric`, so it can be logged without being trained on.
 
     Attributes:
         step: The key of the step, for a `weight` that is a schedule.
-        mask: The key of a boolean mask or of weights. An empty mask gives a loss of 0.
-        weight: A number, or a function of the step.
-        normalize_by: Whether the count is the sum of the "mask" or the number of "values".
+        mask: The key of a boolean mask or of weights. An all-zero mask gives a loss and a gradient
+            of 0.
+        weight: Multiplies the loss: a number, or a schedule, which is a function of the step.
+        normalize_by: What the sum is divided by: the sum of the "mask", or the number of "values".
+            Without a mask the two are the same.
     """
 
     step: kontext.Key = "step"
@@ -77,10 +82,19 @@ class Loss(metrics.Metric):
 
     @abc.abstractmethod
     def get_values(self, *args: Any, **kwargs: Any) -> Any:
-        """The loss of each element, before the mask and the weight."""
+        """Computes the loss of each element, before the mask and the weight.
+
+        Args:
+            *args: The arrays, if they are given by position.
+            **kwargs: One array for each key field but `mask` and `step`, under the field's name.
+        """
 
     def get_weight(self, step: Any = None) -> jax.Array:
-        """The weight at `step`."""
+        """Returns the loss's weight.
+
+        Args:
+            step: The training step. Only a `weight` that is a schedule needs it.
+        """
         if not callable(self.weight):
             return arrays.as_float(self.weight)
         if step is None:
@@ -88,6 +102,14 @@ class Loss(metrics.Metric):
         return arrays.as_float(self.weight(step))
 
     def get_state(self, *args: Any, mask: Any = None, step: Any = None, **kwargs: Any) -> Any:
+        """Computes the weighted sum and the count of one batch.
+
+        Args:
+            *args: Passed to `get_values`.
+            mask: Booleans or weights for the values.
+            step: The training step, for a `weight` that is a schedule.
+            **kwargs: Passed to `get_values`.
+        """
         if mask is not None:
             args, kwargs = self._mask_inputs(mask, args, kwargs)
         return self.State.from_values(
@@ -103,7 +125,15 @@ class Loss(metrics.Metric):
 
 
 def compute_losses(losses: Any, context: Any) -> tuple[jax.Array, Any]:
-    """The sum of a dict of losses, which may nest, and their states in the same structure."""
+    """Evaluates several losses and adds them up, as the train step does.
+
+    Args:
+        losses: A dict of `Loss` objects, which may be nested.
+        context: What their keys read: a `kd.train.Context`, or a dict.
+
+    Returns:
+        The total, and the losses' states in the structure of `losses`.
+    """
     states = states_of("losses", losses, context)
     return total_loss(states), states
 

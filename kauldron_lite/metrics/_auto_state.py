@@ -26,12 +26,16 @@ class _Rule(NamedTuple):
 class AutoState(State[MetricT]):
     """A state that derives `empty`, `merge` and `finalize` from its fields.
 
-    >>> @flax.struct.dataclass
-    ... class Seen(AutoState):
-    ...     count: int = sum_field()
-    ...     ids: np.ndarray = concat_field()
-    >>> Seen(count=1, ids=np.array([7])).merge(Seen(count=2, ids=np.array([8, 9]))).compute()
-    namespace(count=array(3), ids=array([7, 8, 9]))
+    Declare each field with `sum_field`, `concat_field`, `truncate_field`, `state_field` or
+    `static_field`, and write `compute`.
+
+    Examples:
+        >>> @flax.struct.dataclass
+        ... class Seen(AutoState):
+        ...     count: int = sum_field()
+        ...     ids: np.ndarray = concat_field()
+        >>> Seen(count=1, ids=np.array([7])).merge(Seen(count=2, ids=np.array([8, 9]))).compute()
+        namespace(count=array(3), ids=array([7, 8, 9]))
     """
 
     @classmethod
@@ -74,7 +78,10 @@ class AutoState(State[MetricT]):
 
 @flax.struct.dataclass
 class CollectingState(AutoState[MetricT]):
-    """Concatenates every field over the batches, as `concat_field` does. A number is one row."""
+    """A state that concatenates every field over the batches, as `concat_field` does.
+
+    A scalar counts as one row.
+    """
 
     def _rules(self) -> dict[str, _Rule]:
         def rows(value: Any) -> Any:
@@ -90,12 +97,23 @@ class CollectingState(AutoState[MetricT]):
 
 
 def static_field(default: Any = dataclasses.MISSING, **kwargs: Any) -> Any:
-    """A field that is no array and is the same in every batch."""
+    """Declares a field of an `AutoState` that is not an array and is the same in every batch.
+
+    Args:
+        default: The field's default value.
+        **kwargs: Passed to `flax.struct.field`.
+    """
     return flax.struct.field(pytree_node=False, default=default, **kwargs)
 
 
 def sum_field(**kwargs: Any) -> Any:
-    """An array, or a tree of them, that is summed over the batches."""
+    """Declares a field of an `AutoState` that is summed over the batches.
+
+    It holds an array or a tree of arrays. On the host, the sums are in 64 bits.
+
+    Args:
+        **kwargs: Passed to `dataclasses.field`, such as `default`.
+    """
     rule = _Rule(
         merge=lambda first, second, _: jax.tree.map(add, first, second),
         finalize=lambda value, _: jax.tree.map(lambda x: _backend(x).asarray(x), value),
@@ -104,7 +122,14 @@ def sum_field(**kwargs: Any) -> Any:
 
 
 def concat_field(*, axis: int = 0, **kwargs: Any) -> Any:
-    """An array, or a tree of them, that is concatenated over the batches."""
+    """Declares a field of an `AutoState` that is concatenated over the batches.
+
+    It holds an array or a tree of arrays. They are joined by `finalize`.
+
+    Args:
+        axis: The axis to concatenate along.
+        **kwargs: Passed to `dataclasses.field`, such as `default`.
+    """
     over_arrays = functools.partial(jax.tree.map, is_leaf=lambda x: isinstance(x, _Pieces))
     rule = _Rule(
         merge=lambda first, second, _: over_arrays(functools.partial(_append, axis), first, second),
@@ -114,7 +139,13 @@ def concat_field(*, axis: int = 0, **kwargs: Any) -> Any:
 
 
 def truncate_field(*, num_field: str, axis: int = 0, **kwargs: Any) -> Any:
-    """An array of which the first rows are kept: as many as `num_field` says, like "parent.n"."""
+    """Declares a field of an `AutoState` that keeps only the first rows of all batches.
+
+    Args:
+        num_field: The path from the state to the number of rows, such as "parent.num_images".
+        axis: The axis of the rows.
+        **kwargs: Passed to `dataclasses.field`, such as `default`.
+    """
 
     def head(arrays: list[Any], state: State) -> Any:
         joined = _concat(arrays, axis)
@@ -129,7 +160,11 @@ def truncate_field(*, num_field: str, axis: int = 0, **kwargs: Any) -> Any:
 
 
 def state_field(**kwargs: Any) -> Any:
-    """A field that holds another state."""
+    """Declares a field of an `AutoState` that holds another state, and merges as that one does.
+
+    Args:
+        **kwargs: Passed to `dataclasses.field`, such as `default`.
+    """
     rule = _Rule(
         merge=lambda first, second, _: first.merge(second),
         finalize=lambda value, _: value.finalize(),

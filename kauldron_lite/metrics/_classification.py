@@ -32,12 +32,20 @@ from kauldron_lite.metrics._state import AverageState
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Accuracy(Metric):
-    """The share of integer `labels` that the largest of `logits`, or else `pred_labels`, match.
+    """The fraction of predictions that equal their label.
 
-    A mixed label `[..., classes]` counts with the share that it gives to the largest logit's class.
+    Of equal logits, the first is the prediction. A mixed label `[..., classes]`, as MixUp makes it,
+    counts with the probability that it gives to the predicted class.
 
-    >>> float(Accuracy()(logits=np.array([[0.0, 1.0], [0.0, 1.0]]), labels=np.array([1, 0])))
-    0.5
+    Attributes:
+        labels: The key of the integer labels, `[...]` or `[..., 1]`.
+        logits: The key of the scores `[..., classes]`, the largest of which is the prediction.
+        pred_labels: In place of `logits`, the key of the predicted integers.
+        mask: The key of a boolean mask or of weights.
+
+    Examples:
+        >>> float(Accuracy()(logits=np.array([[0.0, 1.0], [0.0, 1.0]]), labels=np.array([1, 0])))
+        0.5
     """
 
     labels: kontext.Key = kontext.REQUIRED
@@ -90,6 +98,14 @@ def _share_in(is_chosen: jax.Array, logits: jax.Array, labels: Any) -> jax.Array
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _OfLogits(Metric):
+    """A metric that compares logits with labels.
+
+    Attributes:
+        logits: The key of the unnormalised scores.
+        labels: The key of the labels.
+        mask: The key of a boolean mask or of weights.
+    """
+
     logits: kontext.Key = kontext.REQUIRED
     labels: kontext.Key = kontext.REQUIRED
     mask: kontext.Key | None = None
@@ -97,12 +113,18 @@ class _OfLogits(Metric):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TopKAccuracy(_OfLogits):
-    """The share of `labels`, integer or mixed, that are among the `k` largest of `logits`.
+    """The fraction of labels that are among the `k` largest logits.
 
-    Of equal logits the later class ranks first, as in scikit-learn.
+    The labels are integers or mixed, as for `Accuracy`. Of equal logits the later class ranks
+    first, as in scikit-learn.
 
-    >>> float(TopKAccuracy(k=2)(logits=np.array([[1.0, 2.0, 3.0]] * 2), labels=np.array([1, 0])))
-    0.5
+    Attributes:
+        k: How many of the top classes count as a hit.
+
+    Examples:
+        >>> logits = np.array([[1.0, 2.0, 3.0]] * 2)
+        >>> float(TopKAccuracy(k=2)(logits=logits, labels=np.array([1, 0])))
+        0.5
     """
 
     k: int = 5
@@ -126,7 +148,10 @@ class TopKAccuracy(_OfLogits):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Precision1(_OfLogits):
-    """The mean of the multi-hot `labels` at the largest of `logits`."""
+    """Precision at 1 for multi-label tasks: the mean label of the class with the largest logit.
+
+    `logits` and the multi-hot `labels` are both `[..., classes]`.
+    """
 
     State = AverageState
 
@@ -139,7 +164,7 @@ class Precision1(_OfLogits):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BinaryAccuracy(_OfLogits):
-    """The share of `labels`, each 0 or 1, that `logits > 0` matches."""
+    """The fraction of labels, each 0 or 1, that equal `logits > 0`. Both have one shape."""
 
     State = AverageState
 
@@ -152,7 +177,10 @@ class BinaryAccuracy(_OfLogits):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RocAuc(_OfLogits):
-    """The area under the ROC curve of `softmax(logits)`; NaN if only one class occurs.
+    """The area under the ROC curve of `softmax(logits)`, for integer labels.
+
+    Examples are ranked by their log-odds, so confident predictions do not tie. The result is NaN if
+    only one class occurs.
 
     Attributes:
         unique_labels: The classes that the softmax runs over; by default those that occur.

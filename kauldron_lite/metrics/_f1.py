@@ -18,6 +18,19 @@ from kauldron_lite.metrics._metric import Metric
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _ByClass(Metric):
+    """A metric that scores each class over all batches, and averages as scikit-learn does.
+
+    Attributes:
+        labels: The key of the integer labels, `[...]` or `[..., 1]`. With `logits`, they may be
+            mixed.
+        logits: The key of the scores `[..., classes]`, the largest of which is the prediction.
+        pred_labels: In place of `logits`, the key of the predicted integers.
+        mask: The key of a boolean mask or of weights.
+        average: "macro" is the mean over the classes that occur or are predicted, and "weighted"
+            weighs each by how often it occurs. "micro" scores the counts of all classes together. A
+            score of 0 / 0 is 0.
+    """
+
     labels: kontext.Key = kontext.REQUIRED
     logits: kontext.Key | None = None
     pred_labels: kontext.Key | None = None
@@ -77,14 +90,11 @@ def _count(labels: np.ndarray, pred_labels: np.ndarray, weights: np.ndarray) -> 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class F1(_ByClass):
-    """The harmonic mean of each class's precision and recall. The keys are those of `Accuracy`.
+    """The harmonic mean of each class's precision and recall, averaged over the classes.
 
-    >>> round(F1()(pred_labels=np.array([0, 0, 1]), labels=np.array([0, 1, 1])), 3)
-    0.667
-
-    Attributes:
-        average: "macro" is the mean over the classes that occur or are predicted, and "weighted"
-            weighs each by how often it occurs. "micro" scores the counts of all classes together.
+    Examples:
+        >>> round(F1()(pred_labels=np.array([0, 0, 1]), labels=np.array([0, 1, 1])), 3)
+        0.667
     """
 
     def _denominator(self, true: np.ndarray, predicted: np.ndarray) -> np.ndarray:
@@ -93,7 +103,7 @@ class F1(_ByClass):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Precision(_ByClass):
-    """The share of a class's predictions that are right, with the keys and averages of `F1`."""
+    """The fraction of each class's predictions that are right, averaged over the classes."""
 
     def _denominator(self, true: np.ndarray, predicted: np.ndarray) -> np.ndarray:
         return predicted
@@ -101,7 +111,7 @@ class Precision(_ByClass):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Recall(_ByClass):
-    """The share of a class's examples that are found, with the keys and averages of `F1`."""
+    """The fraction of each class's examples that are found, averaged over the classes."""
 
     def _denominator(self, true: np.ndarray, predicted: np.ndarray) -> np.ndarray:
         return true

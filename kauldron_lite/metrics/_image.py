@@ -20,6 +20,15 @@ _IMAGE_AXES = (-3, -2, -1)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _ImageMetric(Metric):
+    """A metric that compares images one by one, and gives the mean over them.
+
+    Attributes:
+        pred: The key of the predicted images, `[..., h, w, c]`.
+        target: The key of the true images, of the same shape.
+        mask: The key of a mask or of weights, with one entry for each image.
+        in_vrange: The lowest and highest pixel value. For uint8 images, set it to `(0, 255)`.
+    """
+
     pred: kontext.Key = kontext.REQUIRED
     target: kontext.Key = kontext.REQUIRED
     mask: kontext.Key | None = None
@@ -46,7 +55,11 @@ class _ImageMetric(Metric):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Psnr(_ImageMetric):
-    """The mean of each image's peak signal-to-noise ratio, in decibels and at most `clip`."""
+    """The mean of each image's peak signal-to-noise ratio, in decibels.
+
+    Attributes:
+        clip: The highest ratio that one image can have. With None, equal images give infinity.
+    """
 
     clip: float | None = None
 
@@ -62,7 +75,14 @@ class Psnr(_ImageMetric):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Ssim(_ImageMetric):
-    """The mean structural similarity (Wang et al., 2004), under a Gaussian window."""
+    """The mean structural similarity (Wang et al., 2004), under a Gaussian window.
+
+    Attributes:
+        filter_size: The side of the window, in pixels.
+        filter_sigma: The standard deviation of the window, in pixels.
+        k1: The constant that stabilises the luminance term, as a fraction of `in_vrange`.
+        k2: The same for the contrast and structure term.
+    """
 
     filter_size: int = 11
     filter_sigma: float = 1.5

@@ -16,10 +16,11 @@ from kauldron_lite.metrics._state import EMPTY, EmptyState, State
 
 
 class Metric(abc.ABC):
-    """Reads arrays by its `kontext.Key` fields and turns them into a mergeable `State`.
+    """The base class of metrics, losses and summaries.
 
-    A subclass is a frozen dataclass with a nested class `State` and a method `get_state`, which
-    takes one argument for each key.
+    A metric reads arrays by its `kontext.Key` fields and turns each batch into a `State`. States
+    merge, so the result does not depend on how the examples were batched. A subclass is a frozen
+    dataclass with a nested class `State` and a method `get_state`.
     """
 
     State: ClassVar[Any] = EmptyState
@@ -34,18 +35,32 @@ class Metric(abc.ABC):
 
     @abc.abstractmethod
     def get_state(self, *args: Any, **kwargs: Any) -> Any:
-        """The state of one batch. It runs under `jax.jit`."""
+        """Computes the state of one batch. It runs under `jax.jit`.
+
+        Args:
+            *args: The arrays, if they are given by position.
+            **kwargs: One array for each key field, under the field's name.
+        """
 
     def empty(self) -> Any:
         """The state of no examples."""
         return self.State.empty()
 
     def get_state_from_context(self, context: Any) -> Any:
-        """The state of the arrays that the keys name in `context`."""
+        """Looks up the metric's keys and computes the state of those arrays.
+
+        Args:
+            context: A `kd.train.Context`, or a dict.
+        """
         return self.get_state(**self._resolve_kwargs(context))
 
     def __call__(self, *, context: Any = None, **arrays: Any) -> Any:
-        """The result for one batch, given as a context or as arrays by keyword."""
+        """Computes the result for one batch, outside a trainer.
+
+        Args:
+            context: A `kd.train.Context` or a dict, in which the keys are looked up.
+            **arrays: In place of `context`, one array for each key field.
+        """
         if context is None:
             return self.get_state(**arrays).finalize().compute()
         if arrays:

@@ -39,9 +39,10 @@ def _keep_parent(merge: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
 
 @flax.struct.dataclass
 class State(abc.ABC, Generic[MetricT]):
-    """Base of every state. Decorate a subclass with `flax.struct.dataclass`.
+    """The base class of what a metric keeps of a batch.
 
-    The device makes one state a batch. The host merges them, calls `finalize`, then `compute`.
+    The device computes one state for each batch. The host merges them, then calls `finalize` and
+    `compute`. Decorate a subclass with `flax.struct.dataclass`.
 
     Attributes:
         parent: The metric that made this state. It is filled in, and survives a merge.
@@ -61,7 +62,11 @@ class State(abc.ABC, Generic[MetricT]):
 
     @abc.abstractmethod
     def merge(self, other: Self) -> Self:
-        """The state of the examples of both."""
+        """Returns the state of the examples of both states.
+
+        Args:
+            other: Another state of the same metric.
+        """
 
     def finalize(self) -> Self:
         """The state made ready for `compute`, after the last merge."""
@@ -69,7 +74,7 @@ class State(abc.ABC, Generic[MetricT]):
 
     @abc.abstractmethod
     def compute(self) -> Any:
-        """The result."""
+        """The metric's result, such as a number or an image."""
 
     def _merge_leaf(self, other: Self) -> Self:
         """Merges the state of another array of the same batch, for `TreeReduce`."""
@@ -77,7 +82,11 @@ class State(abc.ABC, Generic[MetricT]):
 
     @staticmethod
     def isinstance(value: Any) -> bool:
-        """Whether `value` is a state: the `is_leaf` of a tree of states."""
+        """Tells whether a value is a state. Use it as the `is_leaf` of a tree of states.
+
+        Args:
+            value: Any node of a tree.
+        """
         return isinstance(value, State)
 
 
@@ -98,11 +107,16 @@ class EmptyState(State[MetricT]):
 
 @flax.struct.dataclass
 class AverageState(State[MetricT]):
-    """A weighted mean, which is 0 when there is nothing to average.
+    """The state of a weighted mean. The mean of nothing is 0.
 
-    >>> first = AverageState.from_values(np.array([1.0, np.nan]), mask=np.array([True, False]))
-    >>> float(first.merge(AverageState.from_values(np.array([2.0, 6.0]))).compute())
-    3.0
+    Attributes:
+        total: The weighted sum of the values.
+        count: The sum of the weights.
+
+    Examples:
+        >>> first = AverageState.from_values(np.array([1.0, np.nan]), mask=np.array([True, False]))
+        >>> float(first.merge(AverageState.from_values(np.array([2.0, 6.0]))).compute())
+        3.0
     """
 
     total: Any
@@ -110,7 +124,12 @@ class AverageState(State[MetricT]):
 
     @classmethod
     def from_values(cls, values: Any, *, mask: Any = None) -> Self:
-        """The state of `values`, each weighted by `mask`."""
+        """Makes the state of one batch.
+
+        Args:
+            values: The numbers to average.
+            mask: Booleans or weights. Where it is 0, a value may be anything, NaN included.
+        """
         total, count = masked_sum(values, mask)
         return cls(total=total, count=count)
 

@@ -20,7 +20,12 @@ _NOT_PER_EXAMPLE = re.compile(r"(params|collections|opt_state|grads|updates)\b")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SingleDimension(Metric):
-    """The mean of `tensor[..., index]`, or with `index=None` of the whole tensor."""
+    """The mean of one entry of the last axis, `tensor[..., index]`.
+
+    Attributes:
+        tensor: The key of the array.
+        index: The position on the last axis. None averages the whole array.
+    """
 
     tensor: kontext.Key = kontext.REQUIRED
     index: int | None = 0
@@ -41,10 +46,12 @@ class Norm(Metric):
     """The norms of `tensor` along `axis`, combined into one number.
 
     Attributes:
+        tensor: The key of the array.
+        mask: The key of a mask or of weights for the norms.
         axis: One axis for vector norms, two for matrix norms, or None for the flattened tensor.
         ord: The order, as in `numpy.linalg.norm`.
-        aggregation_type: "average", the default, gives the mean of the norms. "concat" gives
-            the norm of all the vectors laid end to end.
+        aggregation_type: "average" or None gives the mean of the norms. "concat" gives the norm of
+            all the vectors concatenated.
     """
 
     tensor: kontext.Key = kontext.REQUIRED
@@ -96,7 +103,12 @@ class Norm(Metric):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Std(Metric):
-    """The standard deviation of all `values`, each weighted by `mask`."""
+    """The standard deviation of all values in all batches.
+
+    Attributes:
+        values: The key of the array.
+        mask: The key of a boolean mask or of weights.
+    """
 
     values: kontext.Key = kontext.REQUIRED
     mask: kontext.Key | None = None

@@ -40,6 +40,12 @@ class _TreeState(State):
 
 @dataclasses.dataclass(frozen=True)
 class _Wrapper(Metric):
+    """A metric that applies another.
+
+    Attributes:
+        metric: The metric to apply. The wrapper reads its keys.
+    """
+
     metric: Metric
 
     State = _TreeState
@@ -52,7 +58,7 @@ class _Wrapper(Metric):
 
 
 class SkipIfMissing(_Wrapper):
-    """`metric`, or no result where the context lacks one of its keys."""
+    """Applies a metric only where its keys exist. If one is absent or None, it reports nothing."""
 
     def get_state(self, **arrays: Any) -> _TreeState:
         return _TreeState(self.metric.get_state(**arrays))
@@ -98,19 +104,26 @@ class _OverLeaves(_Wrapper):
 
 
 class TreeMap(_OverLeaves):
-    """One result for each array of the trees that the keys name, as in `params.**.kernel`."""
+    """Applies a metric to each array of a tree, and reports one result for each.
+
+    The metric's keys may have wildcards: `*` is one level and `**` any number, as in
+    `params.**.kernel`.
+    """
 
     def get_state(self, **trees: Any) -> _TreeState:
         return _TreeState(self._leaf_states(trees))
 
 
 class TreeReduce(_OverLeaves):
-    """One result for all the arrays of the trees that the keys name.
+    """Applies a metric to all arrays of a tree, and reports one result for them together.
 
-    >>> from kauldron_lite.metrics import Norm
-    >>> global_norm = TreeReduce(Norm(tensor="grads", axis=None, aggregation_type="concat"))
-    >>> float(global_norm(context={"grads": {"kernel": 3.0, "bias": 4.0}}))
-    5.0
+    The metric's keys may have wildcards, as for `TreeMap`.
+
+    Examples:
+        >>> from kauldron_lite.metrics import Norm
+        >>> global_norm = TreeReduce(Norm(tensor="grads", axis=None, aggregation_type="concat"))
+        >>> float(global_norm(context={"grads": {"kernel": 3.0, "bias": 4.0}}))
+        5.0
     """
 
     def get_state(self, **trees: Any) -> State:

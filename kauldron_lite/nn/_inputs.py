@@ -13,7 +13,11 @@ class PicksInputs(nn.Module):
 
     @nn.nowrap
     def inputs_from(self, context: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The positional and the keyword arguments of a call."""
+        """Returns the positional and the keyword arguments to call the module with.
+
+        Args:
+            context: The step's `kd.train.Context`.
+        """
         raise NotImplementedError
 
 

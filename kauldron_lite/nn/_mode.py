@@ -15,7 +15,20 @@ _is_training = jax.make_user_context(default_value=None)
 
 @contextlib.contextmanager
 def set_train_property(is_training: bool) -> Iterator[None]:
-    """Sets what `train_property` reads, in this thread. It may be nested, also inside a module."""
+    """Sets training or evaluation mode for the models that are called inside a `with` block.
+
+    The trainer does this itself, so it is for calls outside one. It applies to this thread only,
+    and may be nested, also inside a module.
+
+    Args:
+        is_training: What `train_property` and `kd.nn.Dropout` read.
+
+    Examples:
+        >>> from kauldron_lite import kd
+        >>> with kd.nn.set_train_property(False):
+        ...     kd.nn.Dropout(0.5).apply({}, 3.0)
+        3.0
+    """
     if not isinstance(is_training, bool):
         raise UserError(f"set_train_property takes True or False, not {is_training!r}.")
     with _is_training(is_training):

@@ -19,14 +19,15 @@ _is_wanted = contextvars.ContextVar("is_wanted", default=True)
 
 
 class Preloaded(nn.Module):
-    """A module whose weights a new run starts from, wherever in the model it sits.
+    """The base class of modules that load their own initial weights, such as pretrained ones.
 
-    They are loaded before the `init_transform` runs, and not again by a resume.
+    A subclass defines `load_variables`. A new run calls that wherever in the model the module sits,
+    before the trainer's `init_transform`. A resume and `check` never do.
     """
 
     @nn.nowrap
     def load_variables(self, specs: PyTree) -> PyTree:
-        """The values of this module's variables. Those that it leaves out stay as initialised.
+        """Loads this module's variables. Those that it leaves out stay as initialised.
 
         Args:
             specs: `{"params": ..., ...}`, with the shape, type and sharding of each variable.

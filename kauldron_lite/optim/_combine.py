@@ -13,7 +13,19 @@ from kauldron_lite.optim._eval_weights import has_eval_weights
 
 
 def named_chain(**transforms: optax.GradientTransformation) -> optax.GradientTransformation:
-    """Applies the transformations in order. Overrides and the state address each by its name."""
+    """Chains Optax transformations, like `optax.chain`, and gives each a name.
+
+    An override can then reach one part, as in `--cfg.optimizer.adam.b1=0.8`, and the optimizer's
+    state is a dict by those names. Each part gets only the extra arguments that it takes.
+
+    Args:
+        **transforms: The transformations, in the order in which they apply.
+
+    Examples:
+        >>> optimizer = named_chain(clip=optax.clip_by_global_norm(1.0), sgd=optax.sgd(0.1))
+        >>> list(optimizer.init({"w": 1.0}))
+        ['clip', 'sgd']
+    """
     for name, transform in transforms.items():
         require_transformation(f"named_chain's {name!r}", transform)
     return optax.named_chain(*((name, as_part(x)) for name, x in transforms.items()))
@@ -22,11 +34,23 @@ def named_chain(**transforms: optax.GradientTransformation) -> optax.GradientTra
 def partial_updates(
     optimizer: optax.GradientTransformation, mask: Any
 ) -> optax.GradientTransformation:
-    """Trains the weights where `mask` is True. The others keep their bits and have no state.
+    """Trains some weights and freezes the rest.
+
+    Frozen weights stay bit-identical, under weight decay too, and have no optimizer state. Put it
+    outermost: a transformation that follows it in a chain can still move them.
 
     Args:
-        optimizer: Sees only the weights that are trained.
-        mask: A tree of bools, or a function from the weights to one, such as `select("head")`.
+        optimizer: The optimizer of the trained weights. It sees no others.
+        mask: True for the weights to train: a tree of bools, or a function from the weights to one,
+            such as `kd.optim.select("head")`.
+
+    Examples:
+        >>> from kauldron_lite import kd
+        >>> optimizer = partial_updates(optax.sgd(0.5), mask=kd.optim.select("head"))
+        >>> grads = params = {"body": np.float32(1), "head": np.float32(1)}
+        >>> updates, _ = optimizer.update(grads, optimizer.init(params))
+        >>> jax.tree.map(float, updates)
+        {'body': -0.0, 'head': -0.5}
     """
     require_transformation("partial_updates' optimizer", optimizer)
 
@@ -57,12 +81,13 @@ class SwitchState(NamedTuple):
 def switch_at(
     step: int, *, before: optax.GradientTransformation, after: optax.GradientTransformation
 ) -> optax.GradientTransformation:
-    """One optimizer and then another, such as Adam and then L-BFGS.
+    """Switches from one optimizer to another during a run, such as from Adam to L-BFGS.
 
     Args:
         step: How many updates `before` makes.
         before: The first optimizer.
-        after: The second. It starts afresh, its schedules too, from the weights that it finds.
+        after: The second optimizer. Its state is initialised at the switch, and its schedules count
+            from 0.
     """
     require_count("switch_at's step", step, least=0)
     require_transformation("switch_at's `before`", before)

@@ -20,9 +20,15 @@ class DecayToInitState(NamedTuple):
 def decay_to_init(
     weight_decay: float | jax.Array, mask: Any = None
 ) -> optax.GradientTransformation:
-    """Adds `weight_decay * (weight - first weight)` to the update, where `mask` is True.
+    """Decays the weights towards their initial values instead of 0, for fine-tuning.
 
-    Like `optax.add_decayed_weights`, it goes before the learning rate in a chain.
+    It adds `weight_decay * (weight - initial weight)` to the update. Like
+    `optax.add_decayed_weights`, it goes before the learning rate in a chain.
+
+    Args:
+        weight_decay: The strength of the decay.
+        mask: True for the weights to decay: a tree of bools, or a function such as
+            `kd.optim.exclude("bias")`. None decays all.
     """
     require_within("decay_to_init's weight_decay", weight_decay)
     if isinstance(weight_decay, numbers.Real) and float(weight_decay) < 0:

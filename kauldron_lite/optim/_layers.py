@@ -22,19 +22,23 @@ def scale_by_layer(
     *,
     stacked: str | None = None,
 ) -> optax.GradientTransformation:
-    """Multiplies the last layer's updates by `decay`, those of the one before by `decay²`, ...
+    """Layer-wise learning rate decay: the nearer a layer is to the input, the lower its rate.
 
-    It goes after the optimizer in a chain. A weight in no layer, such as the head, keeps its rate.
-
-    >>> ones = {"embeddings": 1.0, "layer_9": 1.0, "layer_10": 1.0, "head": 1.0}
-    >>> {name: float(x) for name, x in scale_by_layer(0.5).update(ones, ())[0].items()}
-    {'embeddings': 0.125, 'head': 1.0, 'layer_10': 0.5, 'layer_9': 0.25}
+    The last layer's updates are multiplied by `decay`, those of the one before by `decay²`, and so
+    on. A weight in no layer, such as the head, keeps the full rate. It goes after the optimizer in
+    a chain.
 
     Args:
-        decay: From 0 to 1.
+        decay: The factor from one layer to the one before, from 0 to 1.
         layers: Patterns as for `select`, from the input on. Each distinct text that one matches is
             a layer, in the order of its numbers. The default suits the pretrained image models.
-        stacked: The one of `layers` whose weights have a first axis of layers, as a scan's have.
+        stacked: The one pattern of `layers` whose weights have a first axis of layers, as under
+            `nn.scan`.
+
+    Examples:
+        >>> ones = {"embeddings": 1.0, "layer_9": 1.0, "layer_10": 1.0, "head": 1.0}
+        >>> {name: float(x) for name, x in scale_by_layer(0.5).update(ones, ())[0].items()}
+        {'embeddings': 0.125, 'head': 1.0, 'layer_10': 0.5, 'layer_9': 0.25}
     """
     require_within("scale_by_layer's decay", decay, 0, 1)
     regexes = compile_patterns("scale_by_layer's layers", layers)

@@ -13,12 +13,19 @@ from kauldron_lite.kontext import dotted
 
 
 def select(pattern: str | Sequence[str]) -> Callable[[Any], Any]:
-    r"""A mask that is True for the weights whose path contains a pattern, as whole names.
+    r"""Makes a mask that is True for the weights whose dotted path contains a pattern.
 
-    A pattern with any of `()[]?+*^$|\` is a regular expression. Each must match something.
+    Give it to `kd.optim.partial_updates`, or to any `mask=` of Optax. A pattern that matches no
+    weight is an error that suggests the nearest names.
 
-    >>> select("head")({"head": {"bias": 0.0}, "header": {"bias": 0.0}})
-    {'head': {'bias': True}, 'header': {'bias': False}}
+    Args:
+        pattern: One pattern or a list, of which any may match. A pattern matches whole names:
+            "head" matches `decoder.head.kernel`, but not `header.bias`. One that has any of
+            `()[]?+*^$|\` is a regular expression.
+
+    Examples:
+        >>> select("head")({"head": {"bias": 0.0}, "header": {"bias": 0.0}})
+        {'head': {'bias': True}, 'header': {'bias': False}}
     """
     regexes = compile_patterns("A mask's pattern", pattern)
 
@@ -32,7 +39,15 @@ def select(pattern: str | Sequence[str]) -> Callable[[Any], Any]:
 
 
 def exclude(pattern: str | Sequence[str]) -> Callable[[Any], Any]:
-    """The opposite of `select`."""
+    """Makes a mask that is True for the weights that `select` would leave out.
+
+    Args:
+        pattern: One pattern or a list, as for `select`.
+
+    Examples:
+        >>> exclude("bias")({"head": {"bias": 0.0, "kernel": 0.0}})
+        {'head': {'bias': False, 'kernel': True}}
+    """
     selected = select(pattern)
     return lambda tree: jax.tree.map(lambda chosen: not chosen, selected(tree))
 

@@ -18,12 +18,17 @@ _SUMMED_AXES = {"true": 1, "pred": 0, "all": None}
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ConfusionMatrix(metrics.Metric):
-    """An image with a row for each true class and a column for each predicted one, up to 100.
+    """Draws a confusion matrix: a row for each true class and a column for each predicted one.
+
+    It takes up to 100 classes. Labels that are out of range and NaN logits are counted in a note.
 
     Attributes:
+        logits: The key of the scores `[..., classes]`.
+        labels: The key of the integer labels, `[...]` or `[..., 1]`.
         sample_weight: The key of a mask or of weights.
-        normalize: Shows shares of each row ("true"), each column ("pred") or the whole ("all").
-        precision: The decimals of a number that is not whole.
+        normalize: Shows fractions of each row ("true"), each column ("pred") or the total ("all").
+            None shows counts.
+        precision: The number of decimals, unless all entries are integers.
         class_names: The labels of the rows and columns; by default their numbers.
     """
 

@@ -13,7 +13,12 @@ from kauldron_lite.metrics import arrays
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Histogram:
-    """A result that the writers draw as a histogram of the values in `tensor`."""
+    """The result of a summary that is to be logged as a histogram.
+
+    Attributes:
+        tensor: The values.
+        num_buckets: The number of bins.
+    """
 
     tensor: np.ndarray
     num_buckets: int
@@ -21,7 +26,12 @@ class Histogram:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class HistogramSummary(metrics.Metric):
-    """A histogram of every value of `tensor`."""
+    """Logs a histogram of every value of an array.
+
+    Attributes:
+        tensor: The key of the array.
+        num_buckets: The number of bins.
+    """
 
     tensor: kontext.Key = kontext.REQUIRED
     num_buckets: int = 30

@@ -26,6 +26,18 @@ _COLORMAPS = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _ImageSummary(metrics.Metric):
+    """A summary that logs the first few images of an array.
+
+    Attributes:
+        num_images: How many images to log.
+        cmap: A colormap for images of one channel: "gray", "viridis", "inferno", "magma" or
+            "coolwarm". The last four are interpolated from five colours. If no range of values is
+            set, it spans the values that are shown.
+        rearrange: An einops pattern that turns the array into `[n, h, w, c]`. None flattens the
+            leading axes.
+        rearrange_kwargs: The lengths of axes that this pattern needs.
+    """
+
     num_images: int = 5
     cmap: str | None = None
     rearrange: str | None = None
@@ -73,12 +85,11 @@ class _ImageSummary(metrics.Metric):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ShowImages(_ImageSummary):
-    """The first `num_images` of `images`, which are `[..., h, w, c]` with 1 or 3 channels.
+    """Logs the first few images of an array.
 
     Attributes:
-        in_vrange: The values of black and white: by default 0 and 1, or for uint8 0 and 255.
-        cmap: Colours a single channel. With no `in_vrange`, it spans the values shown.
-        rearrange: An einops pattern that gives `[n, h, w, c]`, with `rearrange_kwargs`.
+        images: The key of the images `[..., h, w, c]`, with 1 or 3 channels.
+        in_vrange: The values of black and white. None is 0 and 1, or for uint8 0 and 255.
     """
 
     images: kontext.Key = kontext.REQUIRED
@@ -93,7 +104,17 @@ class ShowImages(_ImageSummary):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ShowDifferenceImages(_ImageSummary):
-    """`|images1 − images2|`, averaged over the channels, as a share of `vrange` if it is set."""
+    """Logs the absolute difference of two batches of images, averaged over the channels.
+
+    With the default colormap, black is no difference. NaN is drawn as the largest difference.
+
+    Attributes:
+        images1: The key of the first images, `[..., h, w, c]`.
+        images2: The key of the second, of the same shape.
+        vrange: The range of the pixel values, whose width is the largest difference. None scales to
+            the differences that are shown.
+        cmap: The colormap, as for `ShowImages`.
+    """
 
     images1: kontext.Key = kontext.REQUIRED
     images2: kontext.Key = kontext.REQUIRED

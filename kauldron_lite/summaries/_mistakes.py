@@ -18,12 +18,18 @@ _WIDTH, _LINE = 224, 18  # Of a picture, and the height of a line of its caption
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ShowMistakes(metrics.Metric):
-    """The misclassified `images` whose true class is least likely, with both classes below each.
+    """Logs the misclassified images whose true class the model finds least likely.
+
+    A caption under each gives the true and the predicted class, with their probabilities.
 
     Attributes:
         images: The key of `[batch, h, w, 1 or 3]`: uint8, or floats from 0 to 1.
-        class_names: By default the classes' numbers.
-        mean: What was subtracted from those floats to normalise them: a number, or one a channel.
+        logits: The key of the scores `[batch, classes]`.
+        labels: The key of the integer labels.
+        num_images: The most images to log.
+        class_names: The names for the captions. None shows the classes' numbers.
+        mean: What was subtracted from float images to normalise them: a number, or one for each
+            channel.
         std: What they were then divided by.
     """
 

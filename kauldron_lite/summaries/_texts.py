@@ -15,14 +15,17 @@ from kauldron_lite.metrics import arrays
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ShowTexts(metrics.Metric):
-    """The first `num_texts` rows of `texts`, an integer array `[..., length]`.
+    """Logs the first few rows of an array of bytes or token ids as text.
 
     Attributes:
+        texts: The key of the integers `[..., length]`.
+        num_texts: How many rows to log.
         decode: Turns a list of token ids into a string. By default a row is UTF-8, padded with
             zeros, and one with ids past 255 is shown as numbers.
 
-    >>> ShowTexts()(texts=np.array([[104, 105, 0], [7, 300, 2]]))
-    ['hi', '7 300 2']
+    Examples:
+        >>> ShowTexts()(texts=np.array([[104, 105, 0], [7, 300, 2]]))
+        ['hi', '7 300 2']
     """
 
     texts: kontext.Key = kontext.REQUIRED

@@ -200,5 +200,11 @@ def pretrained(page, monkeypatch):
 def models_and_optimizers(page, monkeypatch):
     yield
     checkpointer, specs = page.trainer.checkpointer, page.trainer.state_specs
-    saved = [checkpointer.restore(specs, step=step).params for step in (10, 20, 30)]
+    saved = [checkpointer.restore(specs, step=step).params for step in (10, 20)]
     toys.assert_close(page.model.state.params, jax.tree.map(lambda *x: np.mean(x, 0), *saved))
+    jax.eval_shape(page.optimizer.init, saved[0])
+
+
+def nnx(page, monkeypatch):
+    yield
+    assert page.trainer.state_specs.params["head"]["kernel"].shape == (64, 10)
