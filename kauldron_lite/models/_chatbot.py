@@ -14,6 +14,7 @@ from kauldron_lite._hub import Source
 from kauldron_lite._types import Params
 from kauldron_lite.data.loaders import ChatTemplate
 from kauldron_lite.models._decoder import Decoder
+from kauldron_lite.models._gpt2 import Gpt2
 from kauldron_lite.models._sampler import Sampler, unwrapped
 
 _LEAST_WIDTH = 32
@@ -21,18 +22,21 @@ _LEAST_WIDTH = 32
 
 @dataclasses.dataclass(frozen=True)
 class Chatbot:
-    """Renders prompts as `loaders.Chat` does, and lets the model answer until its turn ends.
+    """Chats with a language model: text in, text out, through the model's chat template.
 
-    A prompt is the user's text, a list of messages, or a dict of `messages` and `tools`.
+    Prompts are rendered as `kd.data.loaders.Chat` renders them for training. An answer ends at the
+    template's end of turn, or at one of the model's stop tokens.
 
     Attributes:
-        model: Any that `Sampler` takes.
-        tokenizer: A folder or a name on the Hub. By default the source of `from_pretrained`.
+        model: Any model that `kd.nn.Sampler` takes.
+        tokenizer: A folder or a name on the Hub. None takes the source of a model from
+            `kd.nn.from_pretrained`.
         revision: The tokenizer's branch, tag or commit on the Hub.
         template: The text of a Jinja chat template, in place of the tokenizer's own.
-        num_tokens: The most tokens in an answer.
+        num_tokens: The most tokens in an answer. A prompt and an answer that together exceed the
+            model's context are an error.
         temperature: Divides the logits. 0 takes the likeliest token.
-        top_p: As for `Sampler`.
+        top_p: Nucleus sampling, as for `kd.nn.Sampler`.
     """
 
     model: nn.Module
@@ -54,15 +58,30 @@ class Chatbot:
             object.__setattr__(self, "revision", self.revision or base.origin.revision)
 
     def answer(self, params: Params, prompt: Any, key: jax.Array | None = None) -> str:
-        """The answer to one prompt. Without a `key`, the random numbers are always the same."""
+        """Returns the answer to one prompt.
+
+        Args:
+            params: The model's weights, such as `state.params`.
+            prompt: The user's text, a list of messages, or a dict of `messages` and optionally
+                `system` and `tools`.
+            key: A random key. With None, the random numbers are always the same.
+        """
         return self.sample(params, [prompt], key)["texts"][0]
 
     def sample(
         self, params: Params, prompts: Sequence[Any], key: jax.Array | None = None
     ) -> dict[str, Any]:
-        """The answers to a batch of prompts, as `texts`, beside all that `Sampler` gives.
+        """Answers a batch of prompts.
 
-        The prompts are padded to a power of two, so that few shapes are compiled.
+        The prompts are padded to a power of two, and each new length compiles once.
+
+        Args:
+            params: The model's weights, such as `state.params`.
+            prompts: A list of prompts, each as for `answer`.
+            key: A random key. With None, the random numbers are always the same.
+
+        Returns:
+            The answers as `texts`, beside the `tokens`, `mask` and `lengths` of `kd.nn.Sampler`.
         """
         require_kind("The prompts", prompts, list | tuple, "a list")
         if not prompts:
@@ -86,12 +105,16 @@ class Chatbot:
 
     def _width(self, longest: int) -> int:
         width, base = max(_LEAST_WIDTH, 1 << (longest - 1).bit_length()), unwrapped(self.model)
-        if not isinstance(base, Decoder):
+        if isinstance(base, Decoder):
+            context, owner = base.arch.max_positions, base.origin.source
+        elif isinstance(base, Gpt2):
+            context, owner = base.max_length, "Gpt2.max_length"
+        else:
             return width
-        if longest > (room := base.arch.max_positions - self.num_tokens):
+        if longest > (room := context - self.num_tokens):
             raise UserError(
                 f"A prompt of {longest} tokens and an answer of {self.num_tokens} are more than "
-                f"the {base.arch.max_positions} of {base.origin.source}."
+                f"the {context} of {owner}."
             )
         return min(width, room)
 

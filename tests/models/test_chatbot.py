@@ -58,6 +58,35 @@ def test_the_prompts_of_a_split_come_once_each(folder, tmp_path):
     ]
 
 
+def test_a_prompt_that_ends_with_the_assistants_turn_is_left_out(folder, tmp_path):
+    twice = chats.record("Hi", "Ho", {"role": "assistant", "content": "Ho again"})
+    path = chats.write(tmp_path / "c", twice, chats.record("Go", "Ok"))
+    prompts = list(kd.data.loaders.Chat(path, tokenizer=folder).prompts())
+    assert prompts == [{"messages": chats.turns("Go"), "tools": None}]
+
+
+def test_a_prompt_has_its_records_system_message_as_in_training(folder, tmp_path):
+    system = {"system": "Be brief."}
+    path = chats.write(tmp_path / "c", chats.record("Go", "Ok") | system)
+    (row,) = kd.data.loaders.Chat(path, tokenizer=folder, length=99)()["inputs"]
+    bot = kd.nn.Chatbot(Parrot((0, 1)), tokenizer=folder, num_tokens=1)
+    found = bot.sample({}, [chats.record("Go") | system])
+    length = found["lengths"][0] - 1
+    np.testing.assert_array_equal(found["tokens"][0, :length], row[:length])
+
+
+def test_padding_stays_within_the_positions_of_a_gpt2(folder):
+    class Silent(kd.nn.Gpt2):
+        def __call__(self, tokens, *, start, cache_size):
+            assert 32 < cache_size <= self.max_length
+            return {"logits": jnp.zeros((*tokens.shape, 273))}
+
+    bot = kd.nn.Chatbot(Silent(max_length=60), tokenizer=folder, num_tokens=2)
+    assert bot.sample({}, ["Hello"])["tokens"].shape == (1, 60)
+    with pytest.raises(UserError, match=r"more than the 60 of Gpt2\.max_length"):
+        bot.answer({}, "x" * 60)
+
+
 @pytest.mark.parametrize(
     ("prompts", "message"),
     [
@@ -66,7 +95,7 @@ def test_the_prompts_of_a_split_come_once_each(folder, tmp_path):
         (["Hi", chats.turns("Hi", "Ho")], "Prompt 1.*ends with the assistant's turn"),
         ([{"role": "user", "content": "Hi"}], "needs 'messages'"),
         ([[{"role": "human", "content": "Hi"}]], "no role 'human'"),
-        (["\ud800"], "no character"),
+        (["\ud800"], "not a valid character"),
         (["x" * 200], "and an answer of 128 are more than the 256"),
     ],
 )

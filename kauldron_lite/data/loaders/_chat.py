@@ -32,28 +32,32 @@ _FIELDS = {"inputs": np.int32, "targets": np.int32, "mask": np.bool_, "segment_i
 
 @dataclasses.dataclass(frozen=True)
 class Chat:
-    """`inputs`, `targets`, `mask` and `segment_ids`, each `[n, length]`. See docs/chat.md.
+    """Loads a file of conversations as rows of tokens, for fine-tuning a language model.
 
-    `mask` is true on each target that holds any of the assistant's text, and on the marker that
-    ends its turn. Segments count from 1, and padding is 0.
-
-    Call it for all rows, as `InMemoryPipeline` does. Index it for one, as `kd.data.py.DataSource`
-    does: the tokens are then kept on the disk.
+    The model's own chat template renders them. Call the loader for all rows, as `InMemoryPipeline`
+    does. Index it for one, as `kd.data.py.DataSource` does: the tokens are then cached on disk.
 
     Attributes:
         path: JSON Lines or a JSON array, of `messages`, or of `prompt` and `completion`.
         tokenizer: A model's folder, or its name on the Hugging Face Hub.
-        length: The tokens in a row. A longer conversation loses its end.
-        pack: Whether a row holds as many whole conversations as fit, or one.
+        length: The tokens in a row. A longer conversation is truncated.
+        pack: Fills each row with whole conversations: from the longest down, each goes into the
+            fullest row that has room. The model must then keep `segment_ids` apart. Otherwise a row
+            holds one conversation.
         pairs: Reads `prompt`, `chosen` and `rejected` into `[n, 2, length]`, the chosen one first.
-        split: "train" or "validation", which share no prompt. None is the whole file.
-        fraction: The share of the prompts that is held out for validation.
-        template: The text of a Jinja chat template, in place of the tokenizer's own.
-        revision: The branch, tag or commit on the Hub.
-        vocab_size: The tokens that the model has. By default, as its config.json says.
-        encoding: Of a file that is not UTF-8.
-        max_bytes: The most that the rows, or a file that is parsed in one piece, may take.
-        cache_dir: Where the tokens are kept for indexing. By default, in the user's cache folder.
+        split: "validation" is `fraction` of the prompts and "train" the rest. None is the whole
+            file.
+        fraction: The fraction of the prompts that is held out for validation.
+        template: The text of a Jinja chat template, in place of the tokenizer's own. A base model
+            often has none.
+        revision: The tokenizer's branch, tag or commit on the Hub.
+        vocab_size: The model's number of tokens, if its embedding has grown. None reads its
+            `config.json`.
+        encoding: The file's encoding. None is UTF-8, or what a byte-order mark says.
+        max_bytes: The size limit for the rows in memory, and for a file that is parsed in one
+            piece.
+        cache_dir: The tokens are cached under its `chats/`. None is the user's cache folder:
+            `~/.cache/kauldron_lite` on Linux.
     """
 
     path: PathLike
@@ -84,6 +88,14 @@ class Chat:
             raise UserError("Chat.template must be a template's text, which reads `messages`.")
 
     def __call__(self) -> dict[str, np.ndarray]:
+        """Reads and tokenizes the file.
+
+        Returns:
+            Four arrays `[n, length]`. `inputs` holds a conversation's tokens but the last, then
+            zeros, and `targets` the token after each input. `mask` is true on each target that
+            holds any of the assistant's text, and on the marker that ends its turn. `segment_ids`
+            numbers the conversations of a row from 1, and is 0 on padding.
+        """
         rows = self._load(cache=None)
         with located(str(self.path)):
             size = sum(column.nbytes for column in rows[0].values())
@@ -95,14 +107,19 @@ class Chat:
         return columns
 
     def prompts(self) -> Iterator[dict[str, Any]]:
-        """The split's prompts in the file's order, each once, as `kd.nn.Chatbot` takes them."""
+        """Yields the split's prompts in the file's order, each once, for `kd.nn.Chatbot`.
+
+        A prompt is all that precedes a conversation's last answer. One that itself ends with a turn
+        of the assistant cannot be answered, and is left out.
+        """
         rows = self._streamed if "_streamed" in vars(self) else self._load(cache=None, warn=False)
         unseen = set(rows.corpus.prompts[rows.members].tolist())
         with reading(self.path) as file:
             for _, record in read_records(file, self.encoding, self.max_bytes):
                 conversation, *_ = conversations_of(record, pairs=self.pairs)
                 messages, digest = _corpus.prompt_of(conversation, pairs=self.pairs)
-                if messages and (number := int.from_bytes(digest)) in unseen:
+                is_open = messages and messages[-1]["role"] != "assistant"
+                if is_open and (number := int.from_bytes(digest)) in unseen:
                     unseen.remove(number)
                     yield {"messages": messages, "tools": conversation.tools}
 

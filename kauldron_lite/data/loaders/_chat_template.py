@@ -160,4 +160,4 @@ class ChatTemplate:
 
 def _require_characters(text: str) -> None:
     if found := re.search(f"[\ud800-\udfff{_PROBE}]", text):
-        raise UserError(f"It holds {found[0]!a}, which is no character, or half of one.")
+        raise UserError(f"It holds {found[0]!a}, which is not a valid character.")

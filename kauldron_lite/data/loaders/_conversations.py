@@ -63,8 +63,7 @@ def conversations_of(record: Any, *, pairs: bool) -> list[Conversation]:
         hint = " For preferences, set pairs=True." * (not pairs and "chosen" in record)
         raise UserError(f"It needs {needed}, but has values for {brief(list(record))}.{hint}")
     prompt, *answers = parts
-    system = _messages(record, "system", "system") if record.get("system") else []
-    prompt = prompt if (prompt or answers[0])[0]["role"] == "system" else system + prompt
+    prompt = _system(record, before=prompt or answers[0]) + prompt
     require_kind("'tools'", tools := record.get("tools") or None, list | None, "a list")
     return [
         Conversation(
@@ -84,7 +83,13 @@ def as_prompt(given: Any) -> tuple[list[Message], list[Any] | None]:
     messages = _messages(record, "messages", "user")
     if messages[-1]["role"] == "assistant":
         raise UserError("It ends with the assistant's turn, so there is nothing to answer.")
-    return messages, record.get("tools") or None
+    return _system(record, before=messages) + messages, record.get("tools") or None
+
+
+def _system(record: dict[str, Any], *, before: list[Message]) -> list[Message]:
+    """The record's `system`, unless its messages start with one of their own."""
+    system = _messages(record, "system", "system") if record.get("system") else []
+    return [] if before[0]["role"] == "system" else system
 
 
 def _is_learnt(message: Message) -> bool:

@@ -171,7 +171,10 @@ def test_the_forms_of_a_file(chat, name):
         ('{"messages": [', "This is not JSON. Expecting value: line 3, character 15"),
         ('{"prompt": "a", "prompt": "b"}', "It has the key 'prompt' twice"),
         ('"text"', "Each conversation must be a JSON object"),
-        (r'{"prompt": "\ud83d", "completion": ""}', r"It holds '\\ud83d', which is no character"),
+        (
+            r'{"prompt": "\ud83d", "completion": ""}',
+            r"It holds '\\ud83d', which is not a valid character",
+        ),
         ({"conversations": []}, r"It needs 'messages', or .* for \['conversations'\]"),
         ({"prompt": "a", "completion": None}, r"It needs .* has values for \['prompt'\]"),
         ({"prompt": "a", "chosen": "b", "rejected": "c"}, ".*set pairs=True"),
