@@ -18,12 +18,18 @@ _END = object()
 
 
 class IterableDataset(abc.ABC):
-    """Batches that can be iterated again and again. Each host yields its own share of each."""
+    """An iterable of batches that can be read many times: the base class of pipelines.
+
+    Its methods work on whole batches and return new iterables, for a notebook or a loop of your
+    own. With several hosts, each yields its own shard of each batch.
+    """
 
     @abc.abstractmethod
-    def __iter__(self) -> Iterator[Any]: ...
+    def __iter__(self) -> Iterator[Any]:
+        """Yields the batches from the start."""
 
     def __len__(self) -> int:
+        """The number of batches. It raises `TypeError` if that is infinite or unknown."""
         raise TypeError(f"This {type(self).__name__} is endless, or its length is unknown.")
 
     def __bool__(self) -> bool:
@@ -36,7 +42,7 @@ class IterableDataset(abc.ABC):
 
     @functools.cached_property
     def element_spec(self) -> Any:
-        """The shapes and types of the first batch, with the shares of all hosts joined."""
+        """A tree of `jax.ShapeDtypeStruct` for the first global batch, over all hosts."""
         batch = next(iter(self), _END)
         if batch is _END:
             raise UserError(f"{type(self).__name__} yields no batch.")
@@ -46,16 +52,28 @@ class IterableDataset(abc.ABC):
         return with_rows(as_arrays(batch), lambda rows: rows * jax.process_count())
 
     def map(self, map_fn: Callable[[Any], Any]) -> "IterableDataset":
-        """Applies a function to each batch."""
+        """Applies a function to each batch.
+
+        Args:
+            map_fn: Takes a batch and returns the new one.
+        """
         return Derived(lambda: map(map_fn, self), self.__len__, self.endless)
 
     def device_put(self, sharding: Any = None) -> "IterableDataset":
-        """Puts each batch on the devices, by default split along its first dimension."""
+        """Puts each batch on the devices.
+
+        Args:
+            sharding: How to lay it out. None splits it along its first dimension.
+        """
         sharding = shardings.FIRST_DIM if sharding is None else sharding
         return self.map(lambda batch: shardings.device_put(batch, sharding))
 
     def take(self, num_examples: int) -> "IterableDataset":
-        """Ends after `num_examples` batches at the latest."""
+        """Keeps only the first batches.
+
+        Args:
+            num_examples: The most *batches* to yield. The name is Kauldron's.
+        """
         require_count("The argument of take()", num_examples, least=0)
         return Derived(
             lambda: itertools.islice(self, num_examples),
@@ -78,7 +96,11 @@ class IterableDataset(abc.ABC):
         return Derived(lambda: passes[0] if passes else record(), self.__len__)
 
     def prefetch(self, buffer_size: int = 1) -> "IterableDataset":
-        """Prepares up to `buffer_size` batches ahead, in a thread."""
+        """Prepares batches ahead, in a thread.
+
+        Args:
+            buffer_size: The most batches to hold ready.
+        """
         require_count("The argument of prefetch()", buffer_size)
 
         def read_ahead() -> Iterator[Any]:

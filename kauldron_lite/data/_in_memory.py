@@ -46,18 +46,25 @@ class _Loaded:
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class InMemoryPipeline(Sampling, EpochPipeline):
-    """Batches of rows from arrays, in an order that depends only on the seed and the epoch.
+    """Batches from arrays that fit in memory. This is the fastest pipeline.
 
-    >>> ds = InMemoryPipeline(loader=lambda: {"x": np.arange(5)}, batch_size=2, num_epochs=1)
-    >>> [batch["x"].tolist() for batch in ds]
-    [[0, 1], [2, 3]]
+    The order depends only on the seed and the epoch, so a resume goes straight to its batch.
 
     Attributes:
-        loader: Returns every example, as a dict of arrays with one row each.
-        shuffle: Whether each epoch has an order of its own.
-        num_epochs: None repeats forever.
-        drop_remainder: If false, each epoch ends in a smaller batch where the size demands it.
-        transforms: Those before the first random one run once, the others for each batch.
+        loader: A function with no arguments, or one of `kd.data.loaders`, that returns a dict of
+            arrays, nested or not, with one row for each example.
+        batch_size: The examples in one batch, over all hosts.
+        shuffle: Whether each epoch has its own random order.
+        drop_remainder: Whether an epoch's last, smaller batch is dropped. No batch spans two
+            epochs.
+        transforms: Transforms of one example: a list, or a dict so that a config can override one
+            by name. Those before the first random one run once, at load, and the rest for each
+            batch.
+
+    Examples:
+        >>> ds = InMemoryPipeline(loader=lambda: {"x": np.arange(5)}, batch_size=2, num_epochs=1)
+        >>> [batch["x"].tolist() for batch in ds]
+        [[0, 1], [2, 3]]
     """
 
     loader: Callable[[], Any]

@@ -83,19 +83,21 @@ class _Measured(int):
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class IterablePipeline(EpochPipeline):
-    """Ready-made batches. With several hosts, each host's source yields that host's share.
-
-    >>> ds = IterablePipeline(source=lambda: ({"x": [n, n]} for n in range(2)), num_epochs=2)
-    >>> [batch["x"].tolist() for batch in ds]
-    [[0, 0], [1, 1], [0, 0], [1, 1]]
+    """Batches that something else makes: a generator, a list or a PyTorch `DataLoader`.
 
     Attributes:
-        source: An iterable of batches, or a function that returns one for each pass.
-        num_epochs: None repeats forever.
-        steps_per_epoch: Counts this many batches as an epoch, while the source is read on and
-            restarted only at its end. By default an epoch is one pass over the source.
-        lookahead: How many batches training may draw before their turn. With 0, each is drawn
-            after the events of the step before. By default a thread reads thousands ahead.
+        source: An iterable of batches, or a function that returns a new one for each pass. PyTorch
+            tensors become arrays. With several hosts, it yields this host's shard.
+        steps_per_epoch: Counts this many batches as an epoch, and the source is restarted only at
+            its own end. With None, an epoch is one pass over the source.
+        lookahead: How many batches may be fetched before their step. None lets a thread read
+            thousands ahead, which is fastest. With 0, each is fetched after the callbacks of the
+            step before, so it sees what they have just set.
+
+    Examples:
+        >>> ds = IterablePipeline(source=lambda: ({"x": [n, n]} for n in range(2)), num_epochs=2)
+        >>> [batch["x"].tolist() for batch in ds]
+        [[0, 0], [1, 1], [0, 0], [1, 1]]
     """
 
     source: Any = dataclasses.field(kw_only=False)

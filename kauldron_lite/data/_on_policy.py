@@ -19,14 +19,19 @@ from kauldron_lite.state import TrainState
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class OnPolicyPipeline(Pipeline):
-    """Makes each batch from the current weights, after the events of the step before.
+    """Batches made from the current weights, as reinforcement learning needs.
+
+    Each is made after the callbacks of the step before. The pipeline can only be a trainer's
+    `train_ds`: it cannot be iterated or evaluated on.
 
     Attributes:
-        make_batch: `make_batch(state, key)` returns this host's share of one batch. It runs on the
-            host, so it may call jitted functions, simulators or a reward model. Shapes may vary.
+        make_batch: `make_batch(state, key)` returns this host's shard of one batch. It runs on the
+            host, so it may call jitted functions, a simulator or a reward model. Sizes may vary
+            between batches, but not fields, types or ranks.
         element_spec: The shapes and types of a global batch, or one such batch. With None, the
-            trainer finds them by one more call, whose weights and model outputs are zeros.
-        steps_per_epoch: Counts this many batches as an epoch.
+            trainer finds them by one more call, with zeros for weights and model outputs and with
+            no optimizer state.
+        steps_per_epoch: Counts this many batches as an epoch, which turns epoch events on.
     """
 
     make_batch: Callable[[TrainState, jax.Array], Batch]

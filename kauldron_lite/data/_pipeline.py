@@ -46,11 +46,13 @@ def _transformed(batches: Iterable[Any], chain: KeyedChain) -> Iterator[Any]:
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Pipeline(IterableDataset, Inheriting):
-    """The base of all data. A subclass needs only `__iter__`, which yields this host's batches.
+    """The base class of the data that a trainer or an evaluator reads.
+
+    A subclass needs only `__iter__`, which yields this host's batches as trees of arrays.
 
     Attributes:
         batch_size: The examples in one batch, over all hosts.
-        seed: Decides the order and the random transforms. By default the trainer's.
+        seed: Decides the order and the random transforms. Unless it is set, it is the trainer's.
         batch_transforms: A list or dict of JAX functions `fn(batch, key) -> batch`, such as those
             of `kd.data.augment`. Training compiles them into its loop, ahead of the step.
     """
@@ -76,7 +78,7 @@ class Pipeline(IterableDataset, Inheriting):
 
     @property
     def host_batch_size(self) -> int:
-        """This host's share of `batch_size`."""
+        """The examples in this host's shard of a batch."""
         place, hosts = f"{self._name}.batch_size", jax.process_count()
         if self.batch_size is None or self.batch_size % hosts:
             raise UserError(f"{place} is {self.batch_size}, which {hosts} host(s) cannot share.")
@@ -94,10 +96,12 @@ class Pipeline(IterableDataset, Inheriting):
 
     @_applying_batch_transforms
     def iter_from(self, step: int, state: Any = None) -> Iterator[Any]:
-        """The batches from number `step` on.
+        """Yields the batches from a given one on, for a resume.
 
-        The iterator may have `get_state()`, whose value after `step` batches comes back as
-        `state`. Without a state, the earlier batches are read and skipped.
+        Args:
+            step: The number of the first batch, from 0.
+            state: If the iterator has a `get_state()`, what that returned after `step` batches.
+                With None, the base class reads and skips the earlier batches.
         """
         current = Pass(self, state)
         batches = after_skipping(current.batches, step if state is None else 0)
@@ -105,7 +109,10 @@ class Pipeline(IterableDataset, Inheriting):
 
     @_applying_batch_transforms
     def one_pass(self) -> IterableDataset:
-        """Every example once. The last batch may be smaller, and some hosts may lack it."""
+        """Every example once, for an evaluator.
+
+        The last batch may be smaller, and some hosts may lack it.
+        """
         self._require_an_end()
         epoch = self if self.steps_per_epoch is None else self.take(self.steps_per_epoch)
         return epoch.map(as_batch)
@@ -147,7 +154,11 @@ class Pipeline(IterableDataset, Inheriting):
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class EpochPipeline(Pipeline):
-    """The base of our own pipelines, which write `iter_from` and repeat for `num_epochs`."""
+    """The base of the built-in pipelines, which define `iter_from` and repeat their data.
+
+    Attributes:
+        num_epochs: How many times training goes through the data. None repeats forever.
+    """
 
     num_epochs: int | None = None
 

@@ -12,7 +12,22 @@ from kauldron_lite.nn import Dropout
 
 
 class Mlp(nn.Module):
-    """Flattens each example, then applies `hidden_0`, `hidden_1`… and `head`, giving `logits`."""
+    """A multilayer perceptron that classifies flattened examples, and returns `preds.logits`.
+
+    Attributes:
+        hidden_sizes: The width of each hidden layer. They are named `hidden_0`, `hidden_1` and so
+            on.
+        num_classes: The width of the last layer, `head`.
+        activation: Applied after each hidden layer.
+        dropout: The dropout rate after each activation.
+        inputs: The key of the input.
+
+    Examples:
+        >>> model = Mlp(hidden_sizes=[32], num_classes=10, inputs="batch.image")
+        >>> images = jax.ShapeDtypeStruct((4, 8, 8, 1), "float32")
+        >>> list(jax.eval_shape(model.init, jax.random.key(0), images)["params"])
+        ['head', 'hidden_0']
+    """
 
     hidden_sizes: Sequence[int] = (256, 256)
     num_classes: int = 10
@@ -27,6 +42,11 @@ class Mlp(nn.Module):
 
     @nn.compact
     def __call__(self, inputs: jax.Array) -> dict[str, jax.Array]:
+        """Returns `{"logits": [batch, num_classes]}`.
+
+        Args:
+            inputs: An array `[batch, ...]`.
+        """
         x = einops.rearrange(inputs, "b ... -> b (...)")
         for index, size in enumerate(self.hidden_sizes):
             x = self.activation(nn.Dense(size, name=f"hidden_{index}")(x))
@@ -35,7 +55,17 @@ class Mlp(nn.Module):
 
 
 class ConvNet(nn.Module):
-    """For each of `channels` a 3×3 convolution and 2×2 average pooling, then an `Mlp`."""
+    """A small convolutional image classifier that returns `preds.logits`.
+
+    Each stage is a 3×3 convolution, a ReLU and 2×2 average pooling. An `Mlp` follows the last.
+
+    Attributes:
+        channels: The output channels of each stage.
+        hidden_sizes: The width of each hidden layer of the MLP.
+        num_classes: The number of logits.
+        dropout: The dropout rate in the MLP.
+        image: The key of the images.
+    """
 
     channels: Sequence[int] = (32, 64)
     hidden_sizes: Sequence[int] = (256,)
@@ -50,6 +80,11 @@ class ConvNet(nn.Module):
 
     @nn.compact
     def __call__(self, image: jax.Array) -> dict[str, jax.Array]:
+        """Returns `{"logits": [batch, num_classes]}`.
+
+        Args:
+            image: Floats `[batch, height, width, channels]`.
+        """
         if image.ndim != 4 or min(image.shape[1:3]) < 2 ** len(self.channels):
             raise UserError(
                 f"ConvNet needs images [batch, height, width, channels] with sides of "

@@ -28,12 +28,22 @@ _STD = 0.02
 
 
 class Gpt2(nn.Module):
-    """Predicts the `logits` of each next token, in the trainer's precision. By default GPT-2 124M.
+    """GPT-2, with random weights. The default sizes are those of GPT-2 124M.
+
+    It returns the `preds.logits` of each next token, in the trainer's precision. For published
+    weights, use `kd.nn.from_pretrained` or `kd.ckpts.SafetensorsLoader`.
 
     Attributes:
-        dropout: The rate on the embeddings and on each branch of the residual stream.
-        remat: Recompute each block in the backward pass, to save memory.
-        fused_attention: Use cuDNN where the GPU, the precision and the head size allow it.
+        vocab_size: The number of different tokens.
+        max_length: The number of learned positions, and so the longest input.
+        hidden_size: The width of the residual stream.
+        num_layers: The number of blocks. distilgpt2 has 6.
+        num_heads: The attention heads of each block. It must divide `hidden_size`.
+        dropout: The rate on the embeddings and on each residual branch, but not on the attention
+            weights.
+        remat: Recomputes each block in the backward pass, to save memory.
+        fused_attention: Uses cuDNN's attention where the GPU, the precision and the head size allow
+            it. Turn it off for forward-mode or second derivatives.
         tokens: The key of the integers `[batch, length]`.
     """
 
@@ -59,7 +69,15 @@ class Gpt2(nn.Module):
 
     @nn.compact
     def __call__(self, tokens: jax.Array, *, start: Any = 0, cache_size: int = 0) -> dict[str, Any]:
-        """With a `cache_size`, the collection "cache" holds the `start` tokens that came before."""
+        """Returns `{"logits": [batch, length, vocab_size]}`.
+
+        Args:
+            tokens: Integers `[batch, length]`. One outside the vocabulary makes its row's logits
+                NaN.
+            start: How many tokens came before, in every row or in each.
+            cache_size: If not 0, the collection "cache" holds the keys and values of up to this
+                many tokens for each row.
+        """
         if tokens.ndim != 2 or not jnp.issubdtype(tokens.dtype, jnp.integer):
             shape = f"{tokens.dtype}{list(tokens.shape)}"
             raise UserError(f"Gpt2 takes integers [batch, length], not {shape}.")
@@ -86,23 +104,42 @@ class Gpt2(nn.Module):
 
     @nn.nowrap
     def export_params(self, params: Any, layout: str) -> dict[str, np.ndarray]:
-        """The tensors of `transformers.GPT2LMHeadModel`."""
+        """Returns the weights as the tensors of `transformers.GPT2LMHeadModel`.
+
+        Args:
+            params: The model's weights.
+            layout: "huggingface", its only layout.
+        """
         return _gpt2_layout.to_tensors(params)
 
     @nn.nowrap
     def export_files(self, layout: str) -> dict[str, str]:
-        """The file that tells `transformers` the model's sizes."""
+        """Returns the `config.json` that tells `transformers` the model's sizes.
+
+        Args:
+            layout: "huggingface", its only layout.
+        """
         return {"config.json": json.dumps(_gpt2_layout.to_config(self), indent=2) + "\n"}
 
     @nn.nowrap
     def import_params(self, tensors: Any, layout: str, folder: pathlib.Path) -> dict[str, Any]:
-        """Hugging Face's tensors by dotted path, if its config.json describes this model."""
+        """Renames Hugging Face's tensors to this model's dotted paths.
+
+        Args:
+            tensors: NumPy arrays by their names in the file.
+            layout: "huggingface", its only layout.
+            folder: Where they came from. A `config.json` there must describe this model.
+        """
         _gpt2_layout.require_same_model(self, folder / "config.json")
         return _gpt2_layout.from_tensors(tensors)
 
     @nn.nowrap
     def hub_modules(self, layer: str) -> list[str]:
-        """The module of `transformers` that is the layer at a dotted path."""
+        """Returns the name that `transformers` has for a layer, in a list.
+
+        Args:
+            layer: Its dotted path, such as "h_0.attn.c_attn".
+        """
         return ["transformer." + layer.replace("h_", "h.", 1)]
 
     @property

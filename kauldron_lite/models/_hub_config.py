@@ -79,12 +79,12 @@ def _known_keys(given: Mapping[str, Any]) -> set[str]:
 def with_defaults(given: Mapping[str, Any]) -> Any:
     """The config object of `transformers`, which is never a class from the model's own files."""
     known, family = _known_keys(given), given["model_type"]
-    endings, kind = "ForCausalLM|(LMHead|Text)?Model", "language model"
+    endings, kind = "ForCausalLM|(LMHead|Text)?Model", "a language model"
     if family in IMAGE_FAMILIES:
-        endings, kind = "ForImageClassification|Model", "image classifier or plain encoder"
+        endings, kind = "ForImageClassification|Model", "an image classifier or plain encoder"
     for name in given.get("architectures") or ():
         if not re.fullmatch(f"{FAMILIES[family]}({endings})", name):
-            raise UserError(f"The architecture {name} is not supported: it is no {kind}.")
+            raise UserError(f"The architecture {name} is not supported: it is not {kind}.")
     for key in ("quantization_config", "quantization", "compression_config"):
         if given.get(key):
             raise UserError(

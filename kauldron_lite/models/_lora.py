@@ -32,17 +32,28 @@ _active = jax.make_user_context(default_value=None)
 
 
 class Lora(Wrapper):
-    """`model`, where each chosen dense layer adds `alpha / rank × x @ a @ b` to its output.
+    """Adds low-rank adapters (LoRA) to the dense layers of any model, without changing its code.
 
-    The model's weights keep their paths, and a layer's adapter is under its `lora`. To train the
-    adapters alone, use `kd.optim.partial_updates(optimizer, mask=kd.optim.select("lora"))`.
+    Each chosen layer adds `alpha / rank × x @ a @ b` to its output. `b` starts at zero, so training
+    starts from the model as it was. The model's weights keep their paths, and a layer's adapter is
+    under its `lora`. To train the adapters alone, use `kd.optim.partial_updates(optimizer,
+    mask=kd.optim.select("lora"))`.
 
     Attributes:
-        model: Its keys are the wrapper's.
-        layers: A regular expression for the whole dotted path of a `Dense` or `DenseGeneral`,
-            or of a `Linear` or `LinearGeneral` in NNX and Equinox.
-        with_reference: Adds `preds.reference`, which is what `model` gives without the adapters.
-            It has no gradient, changes no collection, and costs nothing unless something reads it.
+        layers: A regular expression for the whole dotted path of a `Dense` or `DenseGeneral`, or of
+            a `Linear` or `LinearGeneral` in NNX and Equinox. It must match at least one.
+        rank: The inner size of `a @ b`.
+        alpha: Scales the adapters' output by `alpha / rank`.
+        with_reference: Adds `preds.reference`, which is what `model` gives without the adapters, in
+            evaluation mode. It has no gradient, changes no collection, and is computed only if
+            something reads it.
+
+    Examples:
+        >>> from kauldron_lite import kd
+        >>> model = Lora(kd.nn.Mlp(hidden_sizes=[], num_classes=10), layers="head", rank=2)
+        >>> params = jax.eval_shape(model.init, jax.random.key(0), np.ones((1, 64)))["params"]
+        >>> jax.tree.map(np.shape, params["head"])
+        {'bias': (10,), 'kernel': (64, 10), 'lora': {'a': (64, 2), 'b': (2, 10)}}
     """
 
     layers: str
@@ -56,13 +67,15 @@ class Lora(Wrapper):
         try:
             re.compile(self.layers)
         except (re.error, TypeError):
-            raise UserError(f"Lora.layers is no regular expression: {self.layers!r}.") from None
+            raise UserError(
+                f"Lora.layers is not a valid regular expression: {self.layers!r}."
+            ) from None
         object.__setattr__(self, "model", as_module(self.model, "Lora.model"))
         super().__post_init__()
 
     @staticmethod
     def from_peft(model: nn.Module, source: Source, *, revision: str | None = None) -> "Lora":
-        """`model` with the adapters in PEFT's files, which a new run then starts from.
+        """Wraps a model in the adapters of PEFT's files, which a new run then starts from.
 
         Args:
             model: One from `from_pretrained`, or any other that has `hub_modules`.
@@ -76,6 +89,12 @@ class Lora(Wrapper):
             return PeftLora(model, **adapters.settings(_whole_layers(model)), adapters=adapters)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Calls `model` with the adapters.
+
+        Args:
+            *args: Its positional inputs.
+            **kwargs: Its named inputs.
+        """
         model, before = self._bound_model(), self._snapshot()
         with _active((self.layers, self.rank, self.alpha)), nn.intercept_methods(self._adapt):
             output = model(*args, **kwargs)
@@ -93,7 +112,12 @@ class Lora(Wrapper):
         return {**output, "reference": self._reference(before, *args, **kwargs)}
 
     def without_adapters(self, *args: Any, **kwargs: Any) -> Any:
-        """What `model` alone gives, from the same weights: a reference with no second copy."""
+        """Calls `model` without the adapters, on the same weights: a reference with no second copy.
+
+        Args:
+            *args: Its positional inputs.
+            **kwargs: Its named inputs.
+        """
         return self._bound_model()(*args, **kwargs)
 
     @nn.nowrap
@@ -153,7 +177,13 @@ class Lora(Wrapper):
 
     @nn.nowrap
     def merge(self, params: Any) -> dict[str, Any]:
-        """Weights for `model` alone, with each adapter added to its kernel."""
+        """Returns weights for `model` alone, with each adapter added to its kernel.
+
+        It warns if 16-bit weights round more than a quarter of the adapters' change away.
+
+        Args:
+            params: This module's weights, adapters included.
+        """
         flat = traverse_util.flatten_dict(jax.tree.map(np.asarray, params))
         lost = whole = 0.0
         for layer in [path[:-2] for path in flat if path[-2:] == ("lora", "a")]:
@@ -176,13 +206,18 @@ class Lora(Wrapper):
 
     @property
     def export_layouts(self) -> tuple[str, ...]:
-        """The adapters alone, the merged weights, those in the model's layouts, and PEFT's."""
+        """The layouts "adapters" and "merged", the model's own, and "peft" where it applies."""
         peft = ["peft"] * hasattr(self.model, "hub_modules")
         return (*_OWN_LAYOUTS, *getattr(self.model, "export_layouts", ()), *peft)
 
     @nn.nowrap
     def export_params(self, params: Any, layout: str) -> dict[str, np.ndarray]:
-        """The tensors of a layout, by name."""
+        """Returns the tensors to export, by name.
+
+        Args:
+            params: This module's weights, adapters included.
+            layout: One of `export_layouts`. For the model's own, the adapters are merged in.
+        """
         if layout == "adapters":
             return jax.tree.map(np.asarray, _adapters_in(params))
         if layout == "peft":
@@ -194,14 +229,23 @@ class Lora(Wrapper):
 
     @nn.nowrap
     def export_collections(self, collections: Any, layout: str) -> dict[str, np.ndarray]:
-        """The tensors that a layout of the model has for its other variables."""
+        """Returns the tensors to export for the model's other variables, by name.
+
+        Args:
+            collections: Those variables, such as batch statistics.
+            layout: One of `export_layouts`. Only the model's own have any.
+        """
         is_its = layout in getattr(self.model, "export_layouts", ())
         has_any = is_its and hasattr(self.model, "export_collections")
         return self.model.export_collections(collections, layout) if has_any else {}
 
     @nn.nowrap
     def with_classes(self, classes: Any) -> "Lora":
-        """With the names of the training data's classes, if the model exports them."""
+        """Returns a copy whose exported files name the classes, if the model exports them.
+
+        Args:
+            classes: The names of the training data's classes, by field.
+        """
         has_names = hasattr(self.model, "with_classes")
         return self.clone(model=self.model.with_classes(classes)) if has_names else self
 
@@ -213,12 +257,20 @@ class Lora(Wrapper):
 
     @nn.nowrap
     def export_weights_name(self, layout: str) -> str:
-        """The file that holds the tensors of a layout."""
+        """Returns the name of the file for the exported tensors.
+
+        Args:
+            layout: One of `export_layouts`.
+        """
         return _peft.WEIGHTS if layout == "peft" else "model.safetensors"
 
     @nn.nowrap
     def export_files(self, layout: str) -> dict[str, str | bytes]:
-        """The other files of a layout, by name."""
+        """Returns the contents of the files to export beside the tensors, by name.
+
+        Args:
+            layout: One of `export_layouts`.
+        """
         if layout == "peft":
             inputs = getattr(self.model, "example_input", np.zeros((1, 1), np.int32))
             with set_train_property(False):
@@ -235,7 +287,13 @@ class Lora(Wrapper):
 
     @nn.nowrap
     def import_params(self, tensors: Any, layout: str, folder: pathlib.Path) -> dict[str, Any]:
-        """The tensors of a layout, by dotted path."""
+        """Renames exported tensors to this module's dotted paths.
+
+        Args:
+            tensors: NumPy arrays by their names in the file.
+            layout: One of `export_layouts`. For "peft", use `from_peft` instead.
+            folder: Where they came from, with the layout's other files.
+        """
         if layout == "peft":
             raise UserError("PEFT's adapters are loaded by kd.nn.Lora.from_peft(model, source).")
         if layout not in _OWN_LAYOUTS:

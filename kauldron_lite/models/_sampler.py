@@ -33,27 +33,26 @@ class _Progress(NamedTuple):
 
 
 class Sampler(nn.Module):
-    """Continues each row of `prompt`. It takes the model's weights.
+    """Generates text: continues a batch of prompts, with a cache of keys and values.
 
-    It gives `tokens`, which are each prompt, its continuation and then padding; the `lengths` of
-    the rows without that padding; and a `mask` that is true on the new tokens.
-
-    The random numbers come from the stream "sample" or, if there is none, are always the same.
-    Where the logits name no token, as NaNs do not, the token is −1.
+    It is a module with no weights of its own. Apply it to the model's, or make it an evaluator's
+    `model`. Its random numbers come from the stream "sample" or, if there is none, are always the
+    same.
 
     Attributes:
-        model: One from `from_pretrained`, a `Gpt2`, a `Lora` around either, or any model that takes
-            `(tokens, start=, cache_size=)` and keeps what came before in the collection "cache".
-        num_tokens: How many tokens to add at most.
+        model: One from `kd.nn.from_pretrained`, a `Gpt2`, a `Lora` around either, or any model that
+            takes `(tokens, start=, cache_size=)` and keeps earlier tokens in the collection
+            "cache".
+        num_tokens: The most tokens to add. It ends sooner once every row has stopped.
         temperature: Divides the logits. 0 takes the likeliest token.
         top_k: If set, only this many of the likeliest tokens can be drawn.
         prompt: The key of the integers `[batch, length]`.
         prompt_lengths: The key of the number of tokens in each prompt, if some are padded on the
             right. The model then gets one `start` for each row.
-        top_p: If set, only the fewest likeliest tokens that together have this probability can be
-            drawn. It applies after `temperature` and `top_k`.
-        stop_tokens: A row ends with the first of these. By default the model's `stop_tokens`, if
-            it has any.
+        top_p: If set, only the smallest set of likeliest tokens that together have this probability
+            can be drawn, with any that tie. It applies after `temperature` and `top_k`.
+        stop_tokens: A row ends with the first of these. None takes the model's `stop_tokens`, if it
+            has any, and `[]` never stops.
         pad_token: What fills a row after its end.
     """
 
@@ -86,6 +85,19 @@ class Sampler(nn.Module):
     def __call__(
         self, prompt: jax.Array, prompt_lengths: jax.Array | None = None
     ) -> dict[str, jax.Array]:
+        """Continues each prompt.
+
+        Args:
+            prompt: Integers `[batch, length]`.
+            prompt_lengths: The number of tokens in each prompt, `[batch]`. What follows them may be
+                anything. None takes whole rows.
+
+        Returns:
+            A dict. `tokens`, `[batch, length + num_tokens]`, holds each prompt, directly followed
+            by its new tokens and then padding. Where the logits are NaN, the token is −1. `mask`,
+            of the same shape, is true on the new tokens, the stop token included. `lengths`,
+            `[batch]`, counts each row's tokens without the padding.
+        """
         _check(prompt, prompt_lengths)
         if self.is_initializing() and not self.variables:
             self._initialize(prompt)

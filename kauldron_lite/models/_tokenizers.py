@@ -14,6 +14,13 @@ from kauldron_lite._hub import Source, fetch, read_json
 
 @dataclasses.dataclass(frozen=True)
 class _Tokenizer:
+    """The tokenizer of a pretrained model.
+
+    Attributes:
+        source: A folder, or a name on the Hugging Face Hub, with a `tokenizer.json`.
+        revision: The branch, tag or commit on the Hub.
+    """
+
     source: Source
     revision: str | None = None
 
@@ -30,22 +37,27 @@ class _Tokenizer:
 
 @dataclasses.dataclass(frozen=True)
 class Tokenize(_Tokenizer):
-    """Turns text into tokens by the tokenizer.json of `source`, a folder or a model's name.
+    """Turns text into token ids, by a pretrained model's tokenizer.
 
     Attributes:
-        add_special_tokens: Whether to add those that the tokenizer puts around a text, such as
-            the BOS that Llama and Gemma expect.
+        add_special_tokens: Whether to add those that the tokenizer puts around a text, such as the
+            BOS that Llama and Gemma expect.
     """
 
     add_special_tokens: bool = dataclasses.field(default=False, kw_only=True)
 
     def __call__(self, text: str) -> list[int]:
+        """Returns the token ids, neither truncated nor padded.
+
+        Args:
+            text: The text to encode.
+        """
         return self._tokenizer.encode(text, add_special_tokens=self.add_special_tokens).ids
 
 
 @dataclasses.dataclass(frozen=True)
 class Detokenize(_Tokenizer):
-    """The opposite of `Tokenize`. Negative tokens, which name none, show as U+FFFD.
+    """Turns token ids back into text, by a pretrained model's tokenizer.
 
     Attributes:
         skip_special_tokens: Whether to leave out such tokens as BOS and padding.
@@ -54,6 +66,12 @@ class Detokenize(_Tokenizer):
     skip_special_tokens: bool = dataclasses.field(default=False, kw_only=True)
 
     def __call__(self, tokens: Sequence[int]) -> str:
+        """Returns the text.
+
+        Args:
+            tokens: The ids. A run of negative ones, as `Sampler` gives for NaN logits, shows as
+                U+FFFD.
+        """
         decode = functools.partial(
             self._tokenizer.decode, skip_special_tokens=self.skip_special_tokens
         )

@@ -15,7 +15,14 @@ Initializer = Callable[..., jax.Array]
 
 
 class TransformerMLP(nn.Module):
-    """Two dense layers that keep the width. `hidden_size` is by default four times that."""
+    """The feed-forward part of a transformer block: two dense layers that keep the width.
+
+    Attributes:
+        hidden_size: The width between the two. None is four times the input's.
+        activation_fn: Applied between the two.
+        kernel_init: Initialises both kernels.
+        bias_init: Initialises both biases.
+    """
 
     hidden_size: int | None = None
     activation_fn: Callable[[jax.Array], jax.Array] = nn.gelu
@@ -28,6 +35,11 @@ class TransformerMLP(nn.Module):
 
     @nn.compact
     def __call__(self, inputs: jax.Array) -> jax.Array:
+        """Applies the layers to each token.
+
+        Args:
+            inputs: Tokens `[..., width]`.
+        """
         width = inputs.shape[-1]
         dense = functools.partial(
             nn.Dense, kernel_init=self.kernel_init, bias_init=self.bias_init, dtype=inputs.dtype
@@ -37,14 +49,20 @@ class TransformerMLP(nn.Module):
 
 
 class ImprovedMultiHeadDotProductAttention(nn.Module):
-    """Attention that keeps its weights, `[..., heads, q, k]`, as the intermediate `attn_weights`.
+    """Multi-head attention that stores its weights as the intermediate `attn_weights`.
+
+    Those are `[..., heads, queries, keys]`.
 
     Attributes:
+        num_heads: The number of heads. It must divide `qk_features` and `v_features`.
         qk_features: The width of the queries and keys, over all heads. By default the input's.
         v_features: That of the values. By default `qk_features`.
         out_features: That of the result. By default the input's.
         softmax_axis: The axes of the weights that sum to 1. With -2 the queries compete.
         normalize_qk: Whether queries and keys pass through a layer norm.
+        kernel_init: Initialises the kernels of the four projections.
+        bias_init: Initialises their biases.
+        use_bias: Whether they have biases.
     """
 
     num_heads: int
@@ -71,7 +89,15 @@ class ImprovedMultiHeadDotProductAttention(nn.Module):
         bias: jax.Array | None = None,
         mask: jax.Array | None = None,
     ) -> jax.Array:
-        """Keys default to the queries, and values to the keys. `mask` is true where allowed."""
+        """Returns `[..., queries, out_features]`.
+
+        Args:
+            inputs_q: The tokens that attend, `[..., queries, width]`.
+            inputs_k: The tokens that they attend to. None takes `inputs_q`.
+            inputs_v: The tokens that give the values. None takes `inputs_k`.
+            bias: Is added to the scores, `[..., heads, queries, keys]`.
+            mask: Broadcasts to that shape, and is true where attention is allowed.
+        """
         if inputs_k is None and inputs_v is not None:
             raise UserError("Attention with inputs_v needs inputs_k too.")
         inputs_k = inputs_q if inputs_k is None else inputs_k
@@ -105,6 +131,15 @@ class ImprovedMultiHeadDotProductAttention(nn.Module):
 
 
 class _Block(nn.Module):
+    """A transformer block. `from_spec` makes one from sizes.
+
+    Attributes:
+        attention: The self-attention, called with `inputs_q`, `inputs_k` and `inputs_v`.
+        mlp: The feed-forward part.
+        attention_norm: The norm that belongs to the attention.
+        mlp_norm: The norm that belongs to the MLP.
+    """
+
     attention: nn.Module
     mlp: nn.Module = dataclasses.field(default_factory=TransformerMLP)
     attention_norm: nn.Module = dataclasses.field(default_factory=nn.LayerNorm)
@@ -120,7 +155,16 @@ class _Block(nn.Module):
         mlp_kwargs: Mapping[str, Any] | None = None,
         **fields: Any,
     ) -> Self:
-        """A block with an `ImprovedMultiHeadDotProductAttention` and a `TransformerMLP`."""
+        """Makes a block of an `ImprovedMultiHeadDotProductAttention` and a `TransformerMLP`.
+
+        Args:
+            num_heads: The attention's heads.
+            mlp_size: The MLP's hidden width. None is four times the tokens'.
+            normalize_qk: Whether queries and keys pass through a layer norm.
+            attn_kwargs: Other fields of the attention.
+            mlp_kwargs: Other fields of the MLP.
+            **fields: Other fields of the block, such as its norms.
+        """
         attention = ImprovedMultiHeadDotProductAttention(
             num_heads, normalize_qk=normalize_qk, **attn_kwargs or {}
         )
@@ -132,33 +176,65 @@ class _Block(nn.Module):
 
 
 class PreNormBlock(_Block):
-    """Adds self-attention and then an MLP to `[..., n, d]` tokens, each of its normed input."""
+    """A transformer block that normalises the input of the attention and that of the MLP."""
 
     def __call__(self, tokens: jax.Array, attention_mask: jax.Array | None = None) -> jax.Array:
+        """Returns new tokens of the same shape.
+
+        Args:
+            tokens: An array `[..., n, width]`.
+            attention_mask: Broadcasts to `[..., heads, n, n]`, and is true where attention is
+                allowed.
+        """
         x = self.attention_norm(tokens).astype(tokens.dtype)
         x = tokens + self._attend(x, mask=attention_mask)
         return x + self.mlp(self.mlp_norm(x).astype(x.dtype)).astype(x.dtype)
 
 
 class PostNormBlock(_Block):
-    """Norms after each sum. As in Kauldron, the first norm feeds only the MLP, not the residual."""
+    """A transformer block that normalises after each residual sum.
+
+    As in Kauldron, the first norm feeds only the MLP, not the residual stream.
+    """
 
     def __call__(self, tokens: jax.Array, attention_mask: jax.Array | None = None) -> jax.Array:
+        """Returns new tokens of the same shape.
+
+        Args:
+            tokens: An array `[..., n, width]`.
+            attention_mask: Broadcasts to `[..., heads, n, n]`, and is true where attention is
+                allowed.
+        """
         x = tokens + self._attend(tokens, mask=attention_mask)
         return self.mlp_norm(x + self.mlp(self.attention_norm(x)))
 
 
 class ParallelAttentionBlock(_Block):
-    """Adds self-attention and an MLP that both read the block's input, as in ViT-22B."""
+    """A transformer block whose attention and MLP both read the block's input, as in ViT-22B.
+
+    Attributes:
+        attention_norm: Normalises the attention's input.
+    """
 
     attention_norm: nn.Module = dataclasses.field(default_factory=nn.RMSNorm)
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
+        """Returns new tokens of the same shape.
+
+        Args:
+            tokens: An array `[..., n, width]`.
+        """
         return tokens + self._attend(self.attention_norm(tokens)) + self.mlp(self.mlp_norm(tokens))
 
 
 class LearnedEmbedding(nn.Module):
-    """A learned vector for each position, to add to tokens: `x + emb(x.shape, axis=-2)`."""
+    """A learned position embedding, to add to tokens: `x + embedding(x.shape, axis=-2)`.
+
+    Attributes:
+        dtype: The type of the weights.
+        emb_init: Initialises them.
+        emb_name: Their name in `params`.
+    """
 
     dtype: Any = jnp.float32
     emb_init: Initializer = nn.initializers.normal(0.02)
@@ -166,7 +242,12 @@ class LearnedEmbedding(nn.Module):
 
     @nn.compact
     def __call__(self, shape: Sequence[int], *, axis: int | Sequence[int]) -> jax.Array:
-        """An array of `shape` that varies along `axis`, counted from the end, and the last axis."""
+        """Returns the embedding, broadcast to `shape`.
+
+        Args:
+            shape: That of the tokens. Its last axis holds the features.
+            axis: The axis or axes of the positions, counted from the end: -2 or lower.
+        """
         axes = [axis] if isinstance(axis, int) else list(axis)
         if not all(-len(shape) <= x < -1 for x in axes):
             raise UserError(

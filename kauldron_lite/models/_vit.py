@@ -29,12 +29,20 @@ _VARIANTS = {
 
 
 class VitEncoder(nn.Module):
-    """Turns images `[..., height, width, channels]` into one token for each patch.
+    """The encoder of a Vision Transformer, which turns an image into one token for each patch.
+
+    Its weights have Kauldron's paths and shapes. `from_variant_str` makes one of a standard size.
 
     Attributes:
-        mlp_size: By default four times `hidden_size`.
+        num_heads: The attention heads of each block. It must divide `hidden_size`.
+        hidden_size: The width of the tokens.
+        num_layers: The number of blocks.
+        patch_size: The side of a patch, or `(height, width)`. The patches must tile the image.
+        mlp_size: The hidden width of each block's MLP. None is four times `hidden_size`.
         prepend_cls_token: Whether a learned token comes before those of the patches.
+        cls_token_init: Initialises that token.
         encoder_norm: The last layer, or None.
+        image: The key of the images, where the encoder is the trainer's whole model.
     """
 
     num_heads: int
@@ -54,15 +62,26 @@ class VitEncoder(nn.Module):
 
     @classmethod
     def from_spec(cls, *sizes: Any, **fields: Any) -> Self:
-        """Kauldron's name for the constructor."""
+        """Kauldron's name for the constructor.
+
+        Args:
+            *sizes: `num_heads`, `hidden_size`, `num_layers` and so on, by position.
+            **fields: Any fields by name.
+        """
         return cls(*sizes, **fields)
 
     @classmethod
     def from_variant_str(cls, variant_str: str, **fields: Any) -> Self:
-        """An encoder of a standard size and patch size. `fields` override them.
+        """Makes an encoder of a standard size.
 
-        >>> VitEncoder.from_variant_str("ViT-B/16").hidden_size
-        768
+        Args:
+            variant_str: The size and the patch size, as in "B/16". The sizes are mu, Ti, S, M, B,
+                L, H, g, G and e.
+            **fields: Fields to set, which override those of the variant.
+
+        Examples:
+            >>> VitEncoder.from_variant_str("ViT-B/16").hidden_size
+            768
         """
         name, _, patch = re.sub(r"(?i)^vit[-_]", "", variant_str).partition("/")
         if name not in _VARIANTS:
@@ -75,6 +94,11 @@ class VitEncoder(nn.Module):
 
     @nn.compact
     def __call__(self, image: jax.Array) -> jax.Array:
+        """Returns the tokens, `[..., n, hidden_size]`.
+
+        Args:
+            image: Floats `[..., height, width, channels]`.
+        """
         if self.hidden_size % self.num_heads:
             raise UserError(f"{self.num_heads} heads do not divide hidden_size={self.hidden_size}.")
         x = _Patches(self.patch_size, self.hidden_size, name="embedding")(image)
@@ -89,7 +113,22 @@ class VitEncoder(nn.Module):
 
 
 class Vit(nn.Module):
-    """Predicts `logits` from the mean of an encoder's tokens ("gap"), or from its first token."""
+    """A Vision Transformer classifier, with random weights, that returns `preds.logits`.
+
+    Attributes:
+        encoder: Turns images into tokens, as a `VitEncoder` does.
+        num_classes: The number of logits.
+        init_head_bias: Initialises the bias of the last layer.
+        mode: What the head reads. "gap" is the mean of the tokens. "cls_token" is the first token,
+            and needs an encoder with `prepend_cls_token`. "cls_token_forced" is the first token of
+            any encoder.
+        image: The key of the images.
+
+    Examples:
+        >>> vit = Vit(VitEncoder.from_variant_str("S/16"), num_classes=10, image="batch.image")
+        >>> vit.encoder.num_layers
+        12
+    """
 
     encoder: nn.Module
     num_classes: int = 1000
@@ -103,6 +142,11 @@ class Vit(nn.Module):
 
     @nn.compact
     def __call__(self, image: jax.Array) -> dict[str, jax.Array]:
+        """Returns `{"logits": [..., num_classes]}`.
+
+        Args:
+            image: Floats `[..., height, width, channels]`.
+        """
         if self.mode not in _MODES:
             raise UserError(f"Vit has no mode {self.mode!r}. {suggest(self.mode, _MODES)}")
         if self.mode == "cls_token" and not getattr(self.encoder, "prepend_cls_token", False):

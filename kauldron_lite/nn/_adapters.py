@@ -8,7 +8,11 @@ from kauldron_lite import kontext
 
 
 class Wrapper(nn.Module):
-    """A module that is called exactly as its `model` is."""
+    """A module that is called exactly as its `model` is.
+
+    Attributes:
+        model: The wrapped model. The wrapper reads the same keys.
+    """
 
     model: nn.Module
 

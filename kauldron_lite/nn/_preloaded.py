@@ -85,7 +85,7 @@ class Preloads:
             for key, value in traverse_util.flatten_dict(values).items():
                 if (spec := own.get(key)) is None or spec.shape != np.shape(value):
                     raise UserError(
-                        f"{type(module).__name__} brings `{'.'.join(key)}` with shape "
+                        f"{type(module).__name__} loads `{'.'.join(key)}` with shape "
                         f"{np.shape(value)}, but the model has {spec.shape if spec else 'none'}."
                     )
                 value = value if value.dtype == spec.dtype else value.astype(spec.dtype)

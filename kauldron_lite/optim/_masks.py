@@ -80,7 +80,9 @@ def _compile(pattern: str) -> re.Pattern[str]:
     try:
         return re.compile(rf"(?<![^.])(?:{source})(?![^.])")
     except re.error as error:
-        raise UserError(f"The pattern {pattern!r} is no regular expression: {error.msg}.") from None
+        raise UserError(
+            f"The pattern {pattern!r} is not a valid regular expression: {error.msg}."
+        ) from None
 
 
 def _pieces(paths: Iterable[str]) -> set[str]:

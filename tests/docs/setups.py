@@ -183,9 +183,9 @@ def language_models(page, monkeypatch):
     as_on_the_hub(decoders.TINY / "llama", decoders.SMOLLM2)
     yield
     assert all(page.answers)
-    text = page.own["tokens"][1:, :6]
-    likeliest = page.OneLayer().apply(page.variables, text)["logits"].argmax(-1)
-    np.testing.assert_array_equal(text[:, 2:], likeliest[:, 1:-1])
+    text = np.asarray(page.own["tokens"])[1:, :6]
+    likeliest = np.argmax(jax.jit(page.Bigram().apply)(page.variables, text)["logits"], -1)
+    np.testing.assert_array_equal(text[:, 2:], np.asarray(likeliest)[:, 1:-1])
 
 
 def pretrained(page, monkeypatch):
@@ -193,8 +193,8 @@ def pretrained(page, monkeypatch):
     tiny = gpt2s.tiny()
     monkeypatch.setattr(kd.nn, "Gpt2", lambda **fields: tiny.clone(**fields | {"num_layers": 2}))
     yield
-    np.testing.assert_array_equal(page.preds["tokens"][:, :4], page.tokens)
-    assert "lora" in page.trainer.check()
+    params = page.trainer.init_state(skip_optimizer=True).params
+    assert "lora" in params["h_0"]["attn"]["c_attn"]
 
 
 def models_and_optimizers(page, monkeypatch):

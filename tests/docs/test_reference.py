@@ -26,21 +26,16 @@ from tests.release.public_api import OVERRIDABLE, is_ours
 PENDING = {
     "kd.ckpts",
     #
-    "kd.contrib.knnx",
     #
     "kd.contrib.nn",
     #
-    "kd.contrib.train",
     #
-    "kd.data",
     #
     "kd.data.augment",
     #
     "kd.data.loaders",
     #
-    "kd.data.py",
     #
-    "kd.ebm",
     #
     "kd.inspect",
     #
@@ -52,9 +47,7 @@ PENDING = {
     #
     "kd.nn",
     #
-    "kd.optim",
     #
-    "kd.summaries",
     #
     "kd.train",
 }

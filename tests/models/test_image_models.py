@@ -209,7 +209,7 @@ def test_an_image_in_another_layout_is_refused_with_the_expected_one(name, image
     ("name", "changes", "message"),
     [
         ("vit", {"model_type": "swin"}, "model_type='swin' is not supported.* 'resnet', 'vit'"),
-        ("vit", {"architectures": ["ViTForMaskedImageModeling"]}, "no image classifier"),
+        ("vit", {"architectures": ["ViTForMaskedImageModeling"]}, "not an image classifier"),
         ("vit", {"num_attention_heads": 3}, "num_attention_heads=3 does not divide"),
         ("vit", {"patch_size": 0}, "Each side of patch_size"),
         ("vit", {"id2label": {"1": "ant"}}, "id2label must name the classes 0, 1, 2"),

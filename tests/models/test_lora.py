@@ -150,8 +150,8 @@ def test_every_layout_loads_back_with_the_same_logits(tmp_path):
     [
         ({"layers": "c_attn"}, "matches the whole path of no Dense.*'h_1.attn.c_attn'"),
         ({"layers": "ln_f"}, "matches the whole path of no Dense"),
-        ({"layers": "*attn"}, "no regular expression"),
-        ({"layers": ["attn"]}, "no regular expression"),
+        ({"layers": "*attn"}, "not a valid regular expression"),
+        ({"layers": ["attn"]}, "not a valid regular expression"),
         ({"layers": ".*", "rank": 0}, "Lora.rank"),
         ({"layers": ".*", "alpha": 0}, "Lora.alpha"),
     ],

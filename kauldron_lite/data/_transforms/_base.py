@@ -14,32 +14,64 @@ from kauldron_lite._errors import UserError, suggest
 
 
 class MapTransform(abc.ABC):
-    """Changes an example."""
+    """The base class of deterministic transforms. A subclass defines `map`."""
 
     @abc.abstractmethod
-    def map(self, element: Any) -> Any: ...
+    def map(self, element: Any) -> Any:
+        """Returns the transformed example.
+
+        Args:
+            element: One example, with no batch axis.
+        """
 
     def __call__(self, element: Any) -> Any:
+        """Calls `map`.
+
+        Args:
+            element: One example.
+        """
         return self.map(element)
 
 
 class RandomMapTransform(abc.ABC):
-    """Changes an example, with all its randomness drawn from `rng`."""
+    """The base class of random transforms. A subclass defines `random_map`."""
 
     @abc.abstractmethod
-    def random_map(self, element: Any, rng: np.random.Generator) -> Any: ...
+    def random_map(self, element: Any, rng: np.random.Generator) -> Any:
+        """Returns the transformed example.
+
+        Args:
+            element: One example, with no batch axis.
+            rng: The source of all its randomness, so that a resume is exact.
+        """
 
     def __call__(self, element: Any, rng: np.random.Generator) -> Any:
+        """Calls `random_map`.
+
+        Args:
+            element: One example.
+            rng: A NumPy generator.
+        """
         return self.random_map(element, rng)
 
 
 class FilterTransform(abc.ABC):
-    """Keeps the examples for which `filter` is true."""
+    """The base class of transforms that drop examples. A subclass defines `filter`."""
 
     @abc.abstractmethod
-    def filter(self, element: Any) -> bool: ...
+    def filter(self, element: Any) -> bool:
+        """Returns True to keep the example.
+
+        Args:
+            element: One example, with no batch axis.
+        """
 
     def __call__(self, element: Any) -> bool:
+        """Calls `filter`.
+
+        Args:
+            element: One example.
+        """
         return self.filter(element)
 
 
@@ -55,6 +87,13 @@ def require_fields(transform: Any, names: Iterable[str], example: Any) -> None:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Keyed:
+    """A transform of some fields of an example.
+
+    Attributes:
+        key: The top-level field to change, a list of them, or `{field: new field}`, which keeps the
+            original beside the result.
+    """
+
     key: Any
 
     def __post_init__(self) -> None:
@@ -73,18 +112,27 @@ class _Keyed:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ElementWiseTransform(_Keyed, MapTransform):
-    """Changes fields. `key` is a name, a list of names, or `{name: name of the result}`."""
+    """The base class of transforms of chosen fields. A subclass defines `map_element`."""
 
     def map(self, element: Any) -> Any:
         return self._update(element, self.map_element)
 
     @abc.abstractmethod
-    def map_element(self, element: Any) -> Any: ...
+    def map_element(self, element: Any) -> Any:
+        """Returns the new value of one field.
+
+        Args:
+            element: The field's value in one example.
+        """
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ElementWiseRandomTransform(_Keyed, RandomMapTransform):
-    """Changes the fields in `key`, all by the same draws, so an image and its mask stay aligned."""
+    """The base class of random transforms of chosen fields.
+
+    A subclass defines `random_map_element`. All fields get the same random numbers, so an image and
+    its mask stay aligned.
+    """
 
     def random_map(self, element: Any, rng: np.random.Generator) -> Any:
         start = rng.bit_generator.state
@@ -96,7 +144,13 @@ class ElementWiseRandomTransform(_Keyed, RandomMapTransform):
         return self._update(element, change)
 
     @abc.abstractmethod
-    def random_map_element(self, element: Any, rng: np.random.Generator) -> Any: ...
+    def random_map_element(self, element: Any, rng: np.random.Generator) -> Any:
+        """Returns the new value of one field.
+
+        Args:
+            element: The field's value in one example.
+            rng: A NumPy generator, in the same state for each field of the example.
+        """
 
 
 class ColumnTransform(ElementWiseTransform):

@@ -14,10 +14,17 @@ from kauldron_lite.data._transforms._base import MapTransform, require_fields
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Elements(MapTransform):
-    """Keeps or drops fields, and renames or copies them from `{old: new}`.
+    """Keeps, drops, renames or copies the fields of an example.
 
-    >>> Elements(keep=["x"], rename={"y": "label"}).map({"x": 1, "y": 2, "id": 3})
-    {'x': 1, 'label': 2}
+    Attributes:
+        keep: The only fields to keep, beside the renamed and copied ones.
+        drop: In place of `keep`, the fields to remove.
+        rename: `{old name: new name}`.
+        copy: `{field: name of its copy}`.
+
+    Examples:
+        >>> Elements(keep=["x"], rename={"y": "label"}).map({"x": 1, "y": 2, "id": 3})
+        {'x': 1, 'label': 2}
     """
 
     keep: Iterable[str] = ()
@@ -45,7 +52,11 @@ class Elements(MapTransform):
 
 @dataclasses.dataclass(frozen=True)
 class AddConstants(MapTransform):
-    """Gives every example the same further fields."""
+    """Adds the same fields to every example.
+
+    Attributes:
+        values: The new fields, by name. None of them may exist already.
+    """
 
     values: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 

@@ -17,9 +17,16 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Resize(ColumnTransform):
-    """Resizes to `size`, or so that the shorter side is `min_size` or the longer `max_size`.
+    """Resizes images `[..., height, width, channels]`. Set exactly one of the three sizes.
 
-    `method` defaults to "nearest" for integers and "bilinear" for floats.
+    Attributes:
+        size: The new `(height, width)`.
+        min_size: The new length of the shorter side, at the same aspect ratio.
+        max_size: The new length of the longer side, at the same aspect ratio.
+        method: "nearest", which keeps the type, or "area", "bilinear", "bicubic", "lanczos3" or
+            "lanczos5", which give float32. None is "nearest" for integers and "bilinear" for
+            floats.
+        antialias: Whether to low-pass filter when shrinking.
     """
 
     size: tuple[int, int] | None = None
@@ -47,7 +54,12 @@ class Resize(ColumnTransform):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ResizeSmall(ColumnTransform):
-    """Resizes the shorter side. "AUTO" is "nearest" for integers and "area" for floats."""
+    """Resizes images so that their shorter side has a given length, with no antialiasing.
+
+    Attributes:
+        smaller_size: That length. The aspect ratio is kept.
+        method: As for `Resize`. "AUTO" is "nearest" for integers and "area" for floats.
+    """
 
     smaller_size: int
     method: str = "AUTO"
@@ -66,7 +78,11 @@ class ResizeSmall(ColumnTransform):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CenterCrop(ColumnTransform):
-    """Cuts `shape` out of the middle. None keeps an axis whole."""
+    """Crops the middle of an array.
+
+    Attributes:
+        shape: The size to keep of each axis, such as `(224, 224, None)`. None keeps an axis whole.
+    """
 
     shape: Sequence[int | None]
 
@@ -81,7 +97,11 @@ class CenterCrop(ColumnTransform):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RandomCrop(ElementWiseRandomTransform):
-    """Cuts `shape` out at a random place. None keeps an axis whole."""
+    """Crops an array at a random position.
+
+    Attributes:
+        shape: The size to keep of each axis, such as `(224, 224, None)`. None keeps an axis whole.
+    """
 
     shape: Sequence[int | None]
 
@@ -113,9 +133,14 @@ class RandomCrop(ElementWiseRandomTransform):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class InceptionCrop(ElementWiseRandomTransform):
-    """Cuts out a random box of aspect ratio 3:4 to 4:3, and resizes it to `resize_size`.
+    """Crops a box of random size from an image, with an aspect ratio from 3:4 to 4:3.
 
-    The box covers a fraction of the image within `area_range`. If none fits, it is the image.
+    The result keeps the image's type. If no such box fits, it takes the whole image.
+
+    Attributes:
+        resize_size: The `(height, width)` to resize the box to. None leaves it as it is.
+        resize_method: One of the methods of `Resize`.
+        area_range: The smallest and largest fraction of the image's area that the box covers.
     """
 
     resize_size: tuple[int, int] | None = None
@@ -158,7 +183,10 @@ class InceptionCrop(ElementWiseRandomTransform):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RandomFlipLeftRight(ElementWiseRandomTransform):
-    """Mirrors half of the images. Images along leading axes are drawn for one by one."""
+    """Mirrors each image left to right with probability 1/2.
+
+    The images are `[..., height, width, channels]`. Those along leading axes flip independently.
+    """
 
     _axis = -2
 
@@ -180,7 +208,7 @@ class RandomFlipLeftRight(ElementWiseRandomTransform):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RandomFlipUpDown(RandomFlipLeftRight):
-    """Turns half of the images upside down."""
+    """Turns each image upside down with probability 1/2."""
 
     _axis = -3
 

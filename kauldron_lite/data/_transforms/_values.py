@@ -18,7 +18,14 @@ _BYTES = (0.0, 255.0)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Cast(ColumnTransform):
-    """Converts to `dtype`, as NumPy does. It warns once if that does more than round a float."""
+    """Converts fields to another type, as NumPy's `astype` does.
+
+    It warns once if a value wraps around, overflows, or loses its fraction or its NaN, and if a
+    field of integers, such as ids, does not fit a float exactly.
+
+    Attributes:
+        dtype: The new type. `bool` is true where a value is not 0.
+    """
 
     dtype: Any
 
@@ -59,10 +66,20 @@ class Cast(ColumnTransform):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ValueRange(Cast):
-    """Maps `in_vrange` linearly onto `vrange`, and for an integer `dtype` to the nearest.
+    """Rescales values linearly from one range to another, such as bytes to floats from 0 to 1.
 
-    >>> ValueRange(key="x", vrange=(-1, 1)).map({"x": np.array([0, 255], np.uint8)})
-    {'x': array([-1.,  1.], dtype=float32)}
+    It warns once if a value does not fit `dtype`, or if the default `in_vrange` clips integers
+    above 255.
+
+    Attributes:
+        vrange: The output's `(low, high)`.
+        in_vrange: The input's `(low, high)`.
+        dtype: The output's type. For an integer type, values are rounded to the nearest.
+        clip_values: Whether the output is clipped to `vrange`.
+
+    Examples:
+        >>> ValueRange(key="x", vrange=(-1, 1)).map({"x": np.array([0, 255], np.uint8)})
+        {'x': array([-1.,  1.], dtype=float32)}
     """
 
     vrange: tuple[float, float]
@@ -106,7 +123,12 @@ def _may_lose(old: np.dtype, new: np.dtype) -> bool:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Rearrange(ColumnTransform):
-    """Applies an einops pattern, such as `"h w c -> (h w c)"`, to each example."""
+    """Reshapes or transposes fields by an einops pattern.
+
+    Attributes:
+        pattern: The pattern for one example, with no batch axis, such as "h w c -> (h w c)".
+        axes_lengths: The lengths of axes that the pattern does not determine.
+    """
 
     pattern: str
     axes_lengths: Mapping[str, int] = dataclasses.field(default_factory=dict)
@@ -128,7 +150,12 @@ class Rearrange(ColumnTransform):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Gather(ColumnTransform):
-    """Takes `indices` along one axis of each example."""
+    """Takes some entries along an axis, as `np.take` does.
+
+    Attributes:
+        axis: The axis of one example, which has no batch axis.
+        indices: The positions to take.
+    """
 
     axis: int
     indices: Sequence[int]

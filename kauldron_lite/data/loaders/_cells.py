@@ -74,7 +74,7 @@ class Column:
         cell, more = self.cells[row].as_py(), f" {count:,} rows are like it." if count > 1 else ""
         shown = "The value" if cell in (None, "") else repr(cell)[:60]
         if row == 0 and self.first_row_advice:
-            problem = f"{problem.partition(' Mend it')[0]} {self.first_row_advice}"
+            problem = f"{problem.partition(' Fix it')[0]} {self.first_row_advice}"
         raise UserError(f"{self.place(row)}, column {self.name!r}: {shown} {problem}{more}")
 
     def hint(self, *kinds: str) -> str:
@@ -85,7 +85,7 @@ class Column:
     ) -> np.ndarray:
         """The values, of type `kind` if there is one, with `fill` for blanks and `markers`."""
         if self.fault:
-            raise UserError(f"{self.fault} Mend it, or leave it out with columns.")
+            raise UserError(f"{self.fault} Fix it, or leave it out with columns.")
         if hasattr(self.cells.type, "value_field") and not pa.types.is_map(self.cells.type):
             return self._read_lists(kind, fill, markers, decimal)
         decimal, words = self.decimal or decimal, [x for x in markers if isinstance(x, str)]
@@ -203,7 +203,7 @@ class Column:
         is_id = not kind and _mask(words, r"0\d+(\.\d+)?").any()
         if kind == "bool" or (not kind and mostly("(?i)true|false") and not mostly(_QUANTITY)):
             known = _mask(words, "(?i)true|false" + "|0|1" * bool(kind))
-            refuse(~known, f"is not true or false. Mend it, or set {self.hint('str')}.")
+            refuse(~known, f"is not true or false. Fix it, or set {self.hint('str')}.")
             return _mask(words, "(?i)true|1")[rows], missing[rows]
         if kind == "str" or is_id or not (kind or missing.all() or mostly(_QUANTITY)):
             if self.is_typed:
@@ -222,7 +222,7 @@ class Column:
     ) -> np.ndarray:
         fits = {mark: _mask(words, _NUMBERS[mark]) for mark in decimal or ".,"}
         mark = max(fits, key=lambda mark: fits[mark].sum())
-        refuse(~fits[mark], f"is not a number. Mend it, or set {self.hint('str')}.")
+        refuse(~fits[mark], f"is not a number. Fix it, or set {self.hint('str')}.")
         if not decimal and fits["."].all() and fits[","].all():
             for written in ".,":
                 if (unclear := _mask(words, rf".*\{written}.*")).any():

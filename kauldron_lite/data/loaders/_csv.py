@@ -223,7 +223,7 @@ class _Text:
                 other = "header or delimiter" if first else f"header={line} if it has the names"
                 raise MisfitError(
                     f"line {line}: The header names {width} columns, but this row has "
-                    f"{len(cells)}: {brief(cells)}. Mend it, or set {self._skipping(line)}, "
+                    f"{len(cells)}: {brief(cells)}. Fix it, or set {self._skipping(line)}, "
                     f"or {other}."
                 )
             first = first or len(cells)

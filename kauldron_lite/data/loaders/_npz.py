@@ -12,7 +12,16 @@ from kauldron_lite.data.loaders._files import MAX_BYTES, PathLike, reading, requ
 
 @dataclasses.dataclass(frozen=True)
 class Npz:
-    """What `np.savez` wrote: every array, or `columns={field: array}`. Nothing is unpickled."""
+    """Loads the arrays of a file that `np.savez` wrote.
+
+    Nothing is unpickled, so an array of objects is an error.
+
+    Attributes:
+        path: The `.npz` file.
+        columns: Chooses and renames arrays, as in `{"image": "x_train"}`. None takes all, as they
+            were saved.
+        max_bytes: The size limit for those arrays, once decompressed.
+    """
 
     path: PathLike
     _: dataclasses.KW_ONLY
@@ -20,6 +29,7 @@ class Npz:
     max_bytes: int = MAX_BYTES
 
     def __call__(self) -> dict[str, np.ndarray]:
+        """Reads the file, and returns the arrays by field."""
         damage = (zipfile.BadZipFile, ValueError, MemoryError, RuntimeError)
         with reading(self.path, *damage) as path, zipfile.ZipFile(path) as archive:
             found = {entry.filename.removesuffix(".npy"): entry for entry in archive.infolist()}

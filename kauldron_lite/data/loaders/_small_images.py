@@ -16,6 +16,12 @@ from kauldron_lite.data.loaders._files import PathLike
 
 @dataclasses.dataclass(frozen=True)
 class _Split:
+    """A data set with a training and a test split.
+
+    Attributes:
+        split: "train" or "test".
+    """
+
     split: str
 
     def __post_init__(self) -> None:
@@ -26,15 +32,18 @@ class _Split:
 
 @dataclasses.dataclass(frozen=True)
 class Digits(_Split):
-    """The 1,797 UCI handwritten digits by E. Alpaydin and C. Kaynak; see `digits.LICENSE`.
+    """Loads the 1,797 UCI handwritten digits, which ship with the package.
 
-    Pixels run from 0 to 16. Every fifth image of each digit is in "test", the others in "train".
+    They are by E. Alpaydin and C. Kaynak; see `digits.LICENSE`. Every fifth image of each digit is
+    in "test" (355), and the others are in "train" (1,442).
 
-    >>> {name: column.shape for name, column in Digits(split="test")().items()}
-    {'image': (355, 8, 8, 1), 'label': (355,)}
+    Examples:
+        >>> {name: column.shape for name, column in Digits(split="test")().items()}
+        {'image': (355, 8, 8, 1), 'label': (355,)}
     """
 
     def __call__(self) -> dict[str, np.ndarray]:
+        """Returns `image` (uint8 from 0 to 16, `[n, 8, 8, 1]`) and `label` (int32, `[n]`)."""
         packed = (importlib.resources.files(__package__) / "digits.csv.gz").read_bytes()
         rows = np.loadtxt(gzip.decompress(packed).decode().split(), np.uint8, delimiter=",")
         held_out = np.zeros(len(rows), bool)
@@ -46,11 +55,17 @@ class Digits(_Split):
 
 @dataclasses.dataclass(frozen=True)
 class FashionMnist(_Split):
-    """Zalando's 28×28 images of clothes, from the IDX files in `data_dir`, gzipped or not."""
+    """Loads Zalando's images of clothes from local files: 60,000 to train on and 10,000 to test.
+
+    Attributes:
+        data_dir: The folder of the IDX files, gzipped or not. The default is where `apt install
+            dataset-fashion-mnist` puts them.
+    """
 
     data_dir: PathLike = "/usr/share/datasets/fashion-mnist"
 
     def __call__(self) -> dict[str, np.ndarray]:
+        """Returns `image` (uint8, `[n, 28, 28, 1]`) and `label` (int32, `[n]`)."""
         folder = pathlib.Path(self.data_dir).expanduser()
         prefix = "train" if self.split == "train" else "t10k"
         images = _read_idx(_find(folder, f"{prefix}-images-idx3-ubyte"), (28, 28))

@@ -45,21 +45,34 @@ _OTHER_FORMATS = {
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """The columns of a CSV, TSV, JSON or Parquet file. See docs/your-data.md.
+    """Loads the columns of a CSV, TSV, JSON, JSON Lines or Parquet file as arrays.
+
+    It needs the extra `tables`. An ambiguous value is an error that gives the file, the line and
+    the column. The options find a column in any letter case.
 
     Attributes:
+        path: A local file. Its ending chooses the format. A text file may be gzipped.
         columns: The columns to keep, or `{field: column}`. A list in place of that column is
-            gathered into one float32 array, with classes one-hot.
-        classes: The columns to number in sorted order, `{column: its classes, in order}`, or
-            another table whose classes to share.
-        types: `{column: "int", "float", "bool" or "str"}`, where the values leave doubt.
-        fill: `{column: value}` for missing values, which are otherwise an error.
-        missing: `{column: [words or numbers]}` that also stand for a missing value.
-        header: The line of the columns' names, or the names if the file has none.
+            gathered into one float32 array, with classes one-hot. None keeps all. The values of
+            other columns are not checked.
+        classes: The categorical columns, which become int32: a list of columns to number in sorted
+            order, `{column: [its classes, in order]}`, or another `Table`, whose classes apply to
+            the columns that this file has.
+        types: `{column: "int", "float", "bool" or "str"}`, in place of the inferred type.
+        fill: `{column: value}` for missing values, which are otherwise an error. A float makes a
+            column of integers float.
+        missing: `{column: [words or numbers]}` that also stand for a missing value, such as "NA"
+            among words, or -999.
+        header: The line number of the columns' names, or a list of names if the file has none. None
+            finds the line.
         skip_lines: Lines to leave out, such as units or totals. The first is 1.
-        delimiter: One character, or "whitespace" for any run of spaces and tabs.
-        quotes: Whether `"` may wrap a value, as in CSV. If false, it is part of the text.
-        max_bytes: The most that the file may hold, once decompressed.
+        delimiter: One character, or "whitespace" for any run of spaces and tabs. None infers `,`,
+            `;`, tab or `|` from the first 100 rows.
+        quotes: True if `"` may wrap a value, as in CSV, and False if it is part of the text. None
+            reads as CSV does, and warns where that is doubtful.
+        decimal: The decimal mark, "." or ",". None infers it.
+        encoding: A text file's encoding. None detects UTF-8, UTF-16, UTF-32 and Windows-1252.
+        max_bytes: The size limit for the file, once decompressed.
     """
 
     path: PathLike
@@ -102,6 +115,7 @@ class Table:
             raise UserError("Table.delimiter must be one ASCII character, or 'whitespace'.")
 
     def __call__(self) -> dict[str, np.ndarray]:
+        """Reads the file, and returns an array for each field, with one row for each example."""
         arrays, _, vars(self)["_by_field"] = self._load()
         return arrays
 
@@ -110,7 +124,10 @@ class Table:
         return dataclasses.replace(self, columns=())._load()[1]
 
     def classes_by_field(self) -> Classes:
-        """What a run checks and stores: those of the last call. One-hot ones are `field/column`."""
+        """The classes of the last call, which a run checks and stores.
+
+        They go by field, and those of a one-hot column by `field/column`.
+        """
         return self._by_field
 
     @functools.cached_property
@@ -247,7 +264,7 @@ def _encode(column: "Column", values: np.ndarray, vocabulary: Any) -> tuple[np.n
             if (twin := commonest.setdefault(_loose(item).rstrip("."), item)) is not item:
                 column.refuse(
                     values == item,
-                    f"looks like the class {twin!r}. Mend it, or list the classes to keep both.",
+                    f"looks like the class {twin!r}. Fix it, or list the classes to keep both.",
                 )
     numbers = {item: number for number, item in enumerate(vocabulary)}
     codes = np.array([numbers.get(item, -1) for item in items], np.int32)

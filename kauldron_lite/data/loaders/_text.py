@@ -13,13 +13,19 @@ from kauldron_lite.data.loaders._files import MAX_BYTES, PathLike, read_utf8, re
 
 @dataclasses.dataclass(frozen=True)
 class TextWindows:
-    """`inputs` and `targets` (int32, `[n, length]`), where a target is the token after its input.
+    r"""Loads text as windows of tokens, for next-token prediction.
+
+    The text is normalised to NFC with `\n` for line ends, and each file ends in exactly one. All
+    other spacing is kept.
 
     Attributes:
-        path: A text file, or several to join.
-        stride: The tokens from one window's start to the next. By default, `length`.
-        encode: Turns a file's text into tokens. By default they are its UTF-8 bytes.
-        max_bytes: The most that a decompressed file, or the windows, may take.
+        path: A text file, or a list of files to join.
+        length: The tokens in a window. A last, incomplete window is dropped.
+        stride: The tokens from one window's start to the next. None is `length`.
+        encode: Turns a file's text into a list of integers, as `kd.nn.Tokenize` does. None takes
+            its UTF-8 bytes.
+        encoding: The files' encoding. None detects UTF-8, UTF-16, UTF-32 and Windows-1252.
+        max_bytes: The size limit for a decompressed file, and for the windows.
     """
 
     path: PathLike | Sequence[PathLike]
@@ -40,6 +46,7 @@ class TextWindows:
         return self.length // (self.stride or self.length)
 
     def __call__(self) -> dict[str, np.ndarray]:
+        """Returns `inputs` and `targets` (int32, `[n, length]`): each target is the next token."""
         paths = [self.path] if isinstance(self.path, str | os.PathLike) else self.path
         tokens = np.concatenate([np.empty(0, np.int32), *map(self._tokens, paths)])
         with located(str(self.path)):

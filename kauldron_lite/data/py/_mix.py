@@ -15,10 +15,16 @@ from kauldron_lite.data.py._pipeline import PyGrainPipeline
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Mix(PyGrainPipeline):
-    """Draws from `datasets`, each after its own transforms, in proportion to `weights`.
+    """Mixes the examples of several pipelines, in given proportions.
 
-    An epoch ends with the first data set to run out, and the others go on in the next from where
+    An epoch ends with the first data set to run out, and the others continue in the next from where
     they were. An evaluation, or `num_epochs=1`, takes every example of each once.
+
+    Attributes:
+        datasets: Pipelines of `kd.data.py`. Of each, only the source, `shuffle`, the sampling
+            options and `transforms` count. All else, the seed included, is the mixture's.
+        weights: How often each is drawn from, in proportion. None draws from all equally often.
+        shuffle: Whether the mixed examples are shuffled.
     """
 
     datasets: Sequence[PyGrainPipeline]
@@ -49,7 +55,7 @@ class Mix(PyGrainPipeline):
         return super().iter_from(step, state)
 
     def classes_by_field(self) -> Classes:
-        """Those of its parts, with a warning if these disagree."""
+        """The classes of its data sets, by field. It warns if they disagree."""
         return self._classes
 
     @functools.cached_property

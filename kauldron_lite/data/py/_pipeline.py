@@ -26,16 +26,25 @@ _REMAINDERS = (True, False, "drop", "keep", "pad")
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class PyGrainPipeline(EpochPipeline):
-    """The base of the pipelines on Grain. A subclass writes `ds_for_current_process`.
+    """The base class of pipelines that stream examples through Grain.
+
+    A subclass defines `ds_for_current_process`.
 
     Attributes:
-        batch_size: None yields the elements as they are, for a source of ready-made batches.
-        transforms: A list or dict of ours, Grain's, or functions. Each sees one example.
-        num_epochs: None repeats forever.
-        batch_drop_remainder: If false, each epoch ends in a smaller batch where the size demands.
-        num_workers: Processes that read and transform. By default one for each spare core, up to
-            16, and none in a notebook.
-        read_options: A `grain.ReadOptions`, whose `num_threads` read each batch. By default none.
+        batch_size: The examples in one batch, over all hosts. None yields the elements as they are,
+            for a source of ready-made batches, and hosts take them in turn.
+        transforms: A list or dict of the transforms of `kd.data`, functions of an example, or
+            Grain's `Map`, `RandomMap`, `Filter`, `MapWithIndex`, `FlatMapTransform` and `Batch`, in
+            any order.
+        batch_drop_remainder: True or "drop" drops an epoch's last, smaller batch, and False or
+            "keep" keeps it. No batch spans two epochs. "pad" is accepted for evaluation only, which
+            pads nothing.
+        num_workers: The processes that read and transform. None is one for each core but one, up to
+            16, and in a notebook 0, which reads in the main process.
+        read_options: A `grain.ReadOptions`, whose `num_threads` read each batch. Threads help a
+            source that waits for the network, and slow any other. None uses no threads.
+        enable_profiling: Kauldron's option, which must stay False. To profile the reading, set
+            `num_workers=0` and profile the run.
         per_worker_buffer_size: The batches that each worker prepares ahead.
         shard_by_process: If false, each host reads all of its own source.
         worker_init_fn: Called in each worker with its number and the number of workers.
@@ -67,7 +76,11 @@ class PyGrainPipeline(EpochPipeline):
             )
 
     def ds_for_current_process(self, rng: PRNGKey) -> Any:
-        """One epoch of this host's examples, before the transforms, as a `grain.MapDataset`."""
+        """Returns one epoch of this host's examples, before the transforms, as a `MapDataset`.
+
+        Args:
+            rng: The key to shuffle with. `rng.as_seed()` gives a seed for Grain.
+        """
         ds = self._examples(functools.partial(_derive_seed, rng.as_seed()), once=False)
         return ds[jax.process_index() :: jax.process_count()] if self.shard_by_process else ds
 

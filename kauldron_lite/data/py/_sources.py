@@ -25,10 +25,12 @@ from kauldron_lite.data.py._pipeline import PyGrainPipeline
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class DataSourceBase(Sampling, PyGrainPipeline):
-    """A subclass gives its source as the property or field `data_source`.
+    """The base class of pipelines over an indexed source of examples.
+
+    A subclass has the source as its property or field `data_source`.
 
     Attributes:
-        shuffle: Whether each epoch has an order of its own, over the whole source.
+        shuffle: Whether each epoch has its own random order, over the whole source.
     """
 
     shuffle: bool
@@ -77,19 +79,29 @@ class _WithClasses(DataSourceBase):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class DataSource(_WithClasses):
-    """The examples of a list, a `grain.MapDataset`, or any object that is indexed like them."""
+    """Streams the examples of any object with `__len__` and `__getitem__`.
+
+    Attributes:
+        data_source: That object, such as a list, a `grain.sources.ArrayRecordDataSource`, a
+            `grain.MapDataset`, or the loader `ImageFolder` or `Chat`.
+    """
 
     data_source: Any = dataclasses.field(repr=False)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Json(DataSourceBase):
-    """The examples in a file of one JSON list, or of JSON Lines. It is kept in memory."""
+    """Reads examples from a JSON file, which is kept in memory.
+
+    Attributes:
+        path: A file of one JSON list, or of JSON Lines.
+    """
 
     path: PathLike
 
     @functools.cached_property
     def data_source(self) -> list[Any]:
+        """The list of examples. The file is read on first use."""
         try:
             examples = json.loads(as_readable(self.path).read_bytes())
         except json.JSONDecodeError as error:  # It may have a value on each line.
@@ -108,7 +120,17 @@ class Json(DataSourceBase):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class HuggingFace(_WithClasses):
-    """What `datasets.load_dataset` gives for a name on the Hub, or for a folder."""
+    """Streams a data set that `datasets.load_dataset` loads. It needs the extra `huggingface`.
+
+    `HF_HUB_OFFLINE=1` keeps it off the network.
+
+    Attributes:
+        path: A name on the Hugging Face Hub, or a folder.
+        config: The name of the data set's configuration, if it has several.
+        split: The split, such as "train" or "train[:10%]".
+        data_dir: The folder of the data within `path`.
+        cache_dir: Where `datasets` keeps its files. None is its own default.
+    """
 
     path: PathLike
     config: str | None = None
@@ -119,6 +141,7 @@ class HuggingFace(_WithClasses):
 
     @functools.cached_property
     def data_source(self) -> Any:
+        """The `datasets.Dataset`, which is loaded on first use."""
         return import_extra("datasets", extra="huggingface").load_dataset(
             os.fspath(self.path),
             name=self.config,
@@ -130,13 +153,16 @@ class HuggingFace(_WithClasses):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Tfds(_WithClasses):
-    """A data set by its name in TensorFlow Datasets.
+    """Streams a data set by its name in TensorFlow Datasets, without TensorFlow.
 
     `mnist`, `fashion_mnist`, `cifar10` and `cifar100` are downloaded from their publishers. Any
     other must have been prepared in `data_dir` as ArrayRecord files.
 
     Attributes:
+        name: The name, with a configuration or a version if it needs one.
         split: A name, a slice such as "train[:10%]" or "test[-500:]", or several joined by "+".
+        data_dir: Where the files are. None is the user's cache folder for the four downloads, and
+            TFDS's own folder for the others.
         decoders: Passed on to TFDS, for prepared files.
     """
 
@@ -148,6 +174,7 @@ class Tfds(_WithClasses):
 
     @functools.cached_property
     def data_source(self) -> Any:
+        """The indexed examples, which are downloaded or opened on first use."""
         if (name := self.name.partition(":3.")[0]) not in _published.SITES:
             return self._prepared()
         if self.decoders:
