@@ -41,7 +41,13 @@ def as_number(tag: str, value: Any) -> float:
 
 @dataclasses.dataclass(frozen=True)
 class AuxiliariesOutput:
-    """The computed values. `loss_values` includes their `total`."""
+    """The values that `AuxiliariesState.compute` returns.
+
+    Attributes:
+        loss_values: Each weighted loss, and their `total`.
+        metric_values: Each metric's value.
+        summary_values: Each summary's images, histogram or text.
+    """
 
     loss_values: dict[str, Any]
     metric_values: dict[str, Any]
@@ -54,6 +60,12 @@ class AuxiliariesState:
     """Mergeable states by name, and what `checkify` found if it was on.
 
     `a | b` merges two, and either may be None or empty. Merging and computing happen on the host.
+
+    Attributes:
+        loss_states: The state of each loss, nested as the losses are.
+        metric_states: The state of each metric.
+        summary_states: The state of each summary.
+        error: The step's `checkify.Error`, or None if no checks were asked for.
     """
 
     loss_states: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -62,11 +74,19 @@ class AuxiliariesState:
     error: Any = None
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with some fields changed."""
+        """A copy with some fields changed.
+
+        Args:
+            **changes: The new values, by field.
+        """
         return dataclasses.replace(self, **changes)
 
     def merge(self, other: Self | None) -> Self:
-        """The states of both batches together."""
+        """The states of both batches together.
+
+        Args:
+            other: The states of another batch, under the same names, or None.
+        """
         if other is None or other._is_empty:
             return self
         return other if self._is_empty else self._map(lambda a, b: a.merge(b), other)
@@ -78,7 +98,12 @@ class AuxiliariesState:
         return self._map(lambda state: state.finalize())
 
     def compute(self, *, flatten: bool = True) -> AuxiliariesOutput:
-        """The values, under tags such as `losses/total`, or without `flatten` by bare name."""
+        """The values of the losses, metrics and summaries.
+
+        Args:
+            flatten: Whether to name them by tag, such as `losses/total`. Otherwise they keep their
+                own names and nesting.
+        """
         values = self._map(lambda state: state.finalize().compute())
         losses = dict(values.loss_states)
         if losses:

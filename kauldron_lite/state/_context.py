@@ -31,6 +31,11 @@ class Context:
         opt_state: The optimizer's state before the update.
         metric_states: The mergeable state of each metric.
         summary_states: The mergeable state of each summary.
+
+    Examples:
+        >>> context = Context(step=0, batch={"label": 3}).replace(preds={"logits": 0.5})
+        >>> kontext.get_by_path(context, "preds.logits")
+        0.5
     """
 
     step: Any
@@ -49,7 +54,12 @@ class Context:
 
     @classmethod
     def from_state_and_batch(cls, *, state: TrainState, batch: Any) -> Self:
-        """The context at the start of a step."""
+        """The context at the start of a step.
+
+        Args:
+            state: The state before the update.
+            batch: The step's input.
+        """
         return cls(
             step=state.step,
             batch=batch,
@@ -59,7 +69,11 @@ class Context:
         )
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with some fields changed."""
+        """A copy with some fields changed.
+
+        Args:
+            **changes: The new values, by field.
+        """
         return dataclasses.replace(self, **changes)
 
     def flatten(self) -> dict[str, Any]:
@@ -73,7 +87,13 @@ class Context:
         return_metrics: bool = False,
         return_summaries: bool = False,
     ) -> AuxiliariesState:
-        """The chosen states. What is left out costs nothing in a compiled step."""
+        """The chosen states. What is left out costs nothing in a compiled step.
+
+        Args:
+            return_losses: Whether to include `loss_states`.
+            return_metrics: Whether to include `metric_states`.
+            return_summaries: Whether to include `summary_states`.
+        """
         return AuxiliariesState(
             loss_states=(return_losses and self.loss_states) or {},
             metric_states=(return_metrics and self.metric_states) or {},

@@ -43,7 +43,19 @@ _DEFAULT_STREAMS = (
 
 @dataclasses.dataclass(frozen=True)
 class RngStreams(Inheriting):
-    """The streams `params`, `dropout` and `default`, plus or replaced by `stream_overwrites`."""
+    """The model's random streams: `params`, `dropout`, `default` and any that you add.
+
+    Each key depends only on the seed, the stream's name and the step, so a resume is exact.
+
+    Attributes:
+        stream_overwrites: More streams. One with the name of a default stream replaces it.
+        seed: By default the trainer's.
+
+    Examples:
+        >>> streams = RngStreams([RngStream("noise", eval=True)], seed=0)
+        >>> list(streams.train_rngs(step=5)), list(streams.eval_rngs(step=0))
+        (['dropout', 'default', 'noise'], ['noise'])
+    """
 
     stream_overwrites: Sequence[RngStream] = ()
     _: dataclasses.KW_ONLY
@@ -64,11 +76,19 @@ class RngStreams(Inheriting):
         return self._keys("init", 0)
 
     def train_rngs(self, step: Any) -> dict[str, jax.Array]:
-        """The keys of the update that starts from `step`."""
+        """The keys of one update, by stream.
+
+        Args:
+            step: The number of updates before it. It may be traced.
+        """
         return self._keys("train", step)
 
     def eval_rngs(self, step: Any) -> dict[str, jax.Array]:
-        """The keys for batch number `step` of an evaluation."""
+        """The keys for one batch of an evaluation, by stream.
+
+        Args:
+            step: The batch's index within the evaluation.
+        """
         return self._keys("eval", step)
 
     def _keys(self, phase: _Phase, step: Any) -> dict[str, jax.Array]:

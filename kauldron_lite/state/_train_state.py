@@ -55,7 +55,11 @@ class TrainState:
     _has_other_params: bool = dataclasses.field(default=False, repr=False, compare=False)
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with some fields changed."""
+        """A copy with some fields changed.
+
+        Args:
+            **changes: The new values, by field.
+        """
         if "params" in changes or "opt_state" in changes:
             changes["_has_other_params"] = "opt_state" not in changes
         return dataclasses.replace(self, **changes)
@@ -83,14 +87,32 @@ def has_other_params(state: TrainState) -> bool:
 
 
 class InitTransform(abc.ABC):
-    """Changes the state of a new run, for instance to load weights. A resume skips it."""
+    """Changes the state of a new run, for instance to load weights. A resume skips it.
+
+    Examples:
+        >>> class HalveWeights(InitTransform):
+        ...     def transform(self, state):
+        ...         return state.replace(params=jax.tree.map(lambda x: x / 2, state.params))
+        >>> state = TrainState(step=0, params={"w": 3.0}, collections={}, opt_state=None)
+        >>> HalveWeights().transform(state).params
+        {'w': 1.5}
+    """
 
     @abc.abstractmethod
     def transform(self, state: TrainState) -> TrainState:
-        """Runs before the optimizer is initialised, so `state.opt_state` is None."""
+        """Returns the changed state, before the optimizer is initialised.
+
+        Args:
+            state: The new run's state, whose `opt_state` is still None. As an evaluator's
+                `init_transform`, it gets the state that is to be evaluated.
+        """
 
     def transform_after_optimizer(self, state: TrainState) -> TrainState:
-        """Runs on the complete state."""
+        """Returns the changed state, after the optimizer is initialised. By default it is as given.
+
+        Args:
+            state: What `transform` returned, with its `opt_state`.
+        """
         return state
 
 

@@ -23,7 +23,18 @@ def forward(
     is_training: bool,
     method: str | None = None,
 ) -> Context:
-    """Runs the model on the inputs that its keys name. Fills `preds`, `interms`, `collections`."""
+    """Runs the model on the inputs that its keys name.
+
+    Args:
+        context: Holds the batch, the weights and the collections.
+        model: The trainer's `model`.
+        rngs: The random keys by stream, such as `rng_streams.train_rngs(step)`.
+        is_training: The mode, which `kd.nn.train_property` reports inside the model.
+        method: A method of the model to call instead of `__call__`.
+
+    Returns:
+        The context with `preds`, `interms` and the new `collections`.
+    """
     with set_train_property(is_training):
         return adapter_for(model).apply(context, rngs, method)
 
@@ -36,7 +47,19 @@ def forward_with_loss(
     rngs: Mapping[str, jax.Array],
     is_training: bool,
 ) -> tuple[jax.Array, Context]:
-    """`forward`, then the losses. Returns their total first, as `jax.grad` wants it."""
+    """Runs `forward`, then the losses.
+
+    Args:
+        context: Holds the batch, the weights and the collections.
+        model: The trainer's `model`.
+        losses: The losses by name.
+        rngs: The random keys by stream, such as `rng_streams.train_rngs(step)`.
+        is_training: The mode, which `kd.nn.train_property` reports inside the model.
+
+    Returns:
+        The total loss, and the context with `loss_total` and `loss_states` too. That is the
+        order which `jax.grad(..., has_aux=True)` takes.
+    """
     context = forward(context, model=model, rngs=rngs, is_training=is_training)
     total, states = compute_losses(losses, context)
     return total, context.replace(loss_total=total, loss_states=states)
@@ -44,7 +67,13 @@ def forward_with_loss(
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Auxiliaries(Inheriting):
-    """The losses, metrics and summaries of a step, each a dict that may nest."""
+    """The losses, metrics and summaries of a step, each a dict that may nest.
+
+    Attributes:
+        losses: By default the trainer's `train_losses`. None of them may be named "total".
+        metrics: By default its `train_metrics`.
+        summaries: By default its `train_summaries`.
+    """
 
     losses: Mapping[str, Loss] = inherit("train_losses")
     metrics: Mapping[str, Metric] = inherit("train_metrics")
@@ -58,7 +87,11 @@ class Auxiliaries(Inheriting):
             raise UserError("No loss can be named 'total': `losses/total` is the sum of them all.")
 
     def update_context(self, context: Context) -> Context:
-        """Fills in those of the context's three groups of states that are still None."""
+        """Returns the context with the states of the losses, the metrics and the summaries.
+
+        Args:
+            context: That of a forward pass. A group of states that it already has is kept.
+        """
         if context.loss_states is None:
             total, states = compute_losses(self.losses, context)
             context = context.replace(loss_states=states, loss_total=total)

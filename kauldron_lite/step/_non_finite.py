@@ -18,7 +18,12 @@ from kauldron_lite.step._train_step import TrainStep
 
 
 class NonFiniteError(UserError, FloatingPointError):
-    """A loss, a gradient or the state became NaN or infinite. `step` is the first bad step."""
+    """A loss, a gradient or the state became NaN or infinite.
+
+    Args:
+        message: What was not finite, and where it began.
+        step: The first such step, kept as the attribute `step`.
+    """
 
     def __init__(self, message: str, step: int | None = None) -> None:
         super().__init__(message)

@@ -61,7 +61,22 @@ class Update(NamedTuple):
 class TrainStep(Inheriting):
     """Initialises a state and updates it. Every field comes from the `Trainer` by default.
 
-    To change the update, subclass this and override `_step`.
+    To change the update, subclass this and override `_step`. For a loop of your own, call
+    `trainer.trainstep.step`.
+
+    Attributes:
+        model: The model to train.
+        optimizer: The Optax transformation.
+        rng_streams: The model's random streams.
+        sharding: How the state and the batch are split over the devices.
+        init_transform: Changes the state that `init` makes.
+        precision: The types of the matrix products and of the weights.
+        num_microbatches: The parts of a batch over which `backward` accumulates gradients.
+        schedules: The functions of the step that are logged.
+        tokens: What `tokens_seen` counts.
+        backward_hooks: The callbacks' `on_backward` methods, the outermost first.
+        checkify_error_categories: The `checkify` errors that training looks for.
+        aux: The train losses, metrics and summaries.
     """
 
     model: Any = inherit("model")
@@ -89,7 +104,14 @@ class TrainStep(Inheriting):
         skip_transforms: bool = False,
         skip_optimizer: bool = False,
     ) -> TrainState:
-        """The state at step 0, created already sharded."""
+        """The state at step 0, created already sharded.
+
+        Args:
+            elem_spec: The shapes and types of a batch, such as `train_ds.element_spec`.
+            model_method: A method of the model to initialise it with, instead of `__call__`.
+            skip_transforms: Whether to leave out `init_transform`.
+            skip_optimizer: Whether to leave `opt_state` as None.
+        """
         self._require_filled("model")
         spec = specs_of(without_text(elem_spec))
         options = one_off_options(self.sharding.platform, deterministic=self._deterministic is True)
@@ -126,7 +148,20 @@ class TrainStep(Inheriting):
         return_summaries: bool = False,
         checkify_error_categories: frozenset[Any] = frozenset(),
     ) -> tuple[TrainState, AuxiliariesState]:
-        """Makes one update. `state` is donated: use the one that is returned."""
+        """Makes one update, compiled.
+
+        Args:
+            state: It is donated, so use the one that is returned.
+            batch: One batch, to which no `batch_transforms` are applied here.
+            return_losses: Whether to return the losses' states.
+            return_metrics: Whether to return the metrics' states.
+            return_summaries: Whether to return the summaries' states.
+            checkify_error_categories: The `checkify` errors to look for. They are not raised, but
+                returned as the second result's `error`.
+
+        Returns:
+            The next state, and the states that were asked for.
+        """
         self._require_filled("model")
         program = self._program(_plain_step, static_argnums=(2, 3), donate_argnums=0)
         wanted = (return_losses, return_metrics, return_summaries)
@@ -154,7 +189,16 @@ class TrainStep(Inheriting):
         return grads, result
 
     def _step(self, state: TrainState, batch: Batch) -> tuple[TrainState, Context]:
-        """The update itself. The context's metrics and summaries may be left to the caller."""
+        """The update itself, as a pure function. This is the method to override.
+
+        Args:
+            state: The state before the update.
+            batch: The whole batch, not yet split into microbatches.
+
+        Returns:
+            The next state, and the context with `grads` and `updates`. Its metrics and summaries
+            may be left for the caller to fill in.
+        """
         start = Context.from_state_and_batch(state=state, batch=batch)
         grads, context = self.backward(start, loss_scale=state.loss_scale)
 
