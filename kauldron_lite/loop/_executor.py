@@ -34,6 +34,8 @@ from kauldron_lite.step import (
 
 _IN_FLIGHT = 2
 _CHUNK_SECONDS = 0.15  # Two chunks pass before an interrupt takes hold.
+# Every dispatch maps its temporary memory afresh, which can take a quarter of a slow step's time.
+_FEWEST_STEPS, _MOST_SECONDS = 8, 1.0
 _GROWTH = 8
 
 
@@ -240,7 +242,9 @@ class Executor:
         now = time.perf_counter()
         seconds, self._busy_since = now - self._busy_since, now
         if count and self._max_length > 1:
-            fitting = int(min(count * _CHUNK_SECONDS / (seconds + 1e-9), self._length * _GROWTH))
+            rate = count / (seconds + 1e-9)
+            wanted = max(rate * _CHUNK_SECONDS, min(_FEWEST_STEPS, rate * _MOST_SECONDS))
+            fitting = int(min(wanted, self._length * _GROWTH))
             self._length = -all_reduce_max([-max(min(fitting, self._max_length), 1)])[0]
 
 

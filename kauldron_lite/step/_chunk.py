@@ -23,7 +23,8 @@ from kauldron_lite._triggers import HaltBounds
 from kauldron_lite._types import Batch
 from kauldron_lite.state import AuxiliariesState, TrainState
 from kauldron_lite.step._batches import Batches
-from kauldron_lite.step._compiler import is_slow_in_loop, loop_options, operations
+from kauldron_lite.step._compiler import loop_options, operations
+from kauldron_lite.step._convolutions import is_slow_in_loop
 from kauldron_lite.step._gauges import gauges
 from kauldron_lite.step._numbers import NUMBERS, Lifter
 from kauldron_lite.step._program import Program

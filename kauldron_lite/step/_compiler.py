@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -30,6 +30,8 @@ _FOR_SMALL_STEPS = {
     # Such a step is mostly element-wise work, which AVX-512 speeds up where there is any.
     "xla_cpu_prefer_vector_width": 512,
 }
+# The default order starts every operation early, and so holds an EMA's new weights all at once.
+_FOR_LARGE_STEPS = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 _SMALL_ARRAY = 2**15
 _LIGHT_EFFORT = ("xla_backend_optimization_level", 1)
 _DETERMINISTIC = ("xla_gpu_deterministic_ops", True)
@@ -38,8 +40,8 @@ _DETERMINISTIC = ("xla_gpu_deterministic_ops", True)
 def loop_options(platform: str, largest_array: int, *, deterministic: bool) -> dict[str, Any]:
     """The options that this XLA knows. One that only adds speed is left out if it is not."""
     wanted = _FOR_SPEED.get(platform, {})
-    if platform == "cpu" and largest_array <= _SMALL_ARRAY:
-        wanted = wanted | _FOR_SMALL_STEPS
+    if platform == "cpu":
+        wanted = wanted | (_FOR_SMALL_STEPS if largest_array <= _SMALL_ARRAY else _FOR_LARGE_STEPS)
     if platform == "gpu" and (kinds := [x for x in _GRAPHED if _are_known((_COMMAND_BUFFER, x))]):
         wanted = wanted | {_COMMAND_BUFFER: ",".join(kinds)}
     options = list(wanted.items())
@@ -76,11 +78,6 @@ def operations(jaxpr: Any) -> Iterator[Any]:
     for equation in getattr(jaxpr, "eqns", ()):
         yield equation
         yield from operations(list(equation.params.values()))
-
-
-def is_slow_in_loop(equations: Iterable[Any], platform: str) -> bool:
-    """XLA's CPU backend runs a convolution inside a loop many times slower than outside."""
-    return platform == "cpu" and any(x.primitive.name == "conv_general_dilated" for x in equations)
 
 
 @functools.cache

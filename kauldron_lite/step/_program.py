@@ -10,6 +10,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from kauldron_lite.sharding import ShardingStrategy
 from kauldron_lite.step._compiler import operations
+from kauldron_lite.step._convolutions import with_fast_convolutions
 from kauldron_lite.step._structure import LARGEST_CONSTANT, structure_of
 
 _KEPT = 128  # Most programs have two keys.
@@ -37,7 +38,7 @@ class Program:
     ) -> None:
         """`options` are those of `jax.jit`. Inside another program, that one's hold instead."""
         self.plain = jax.jit(function)
-        self._mesh, self._options = sharding.device_mesh, options
+        self._mesh, self._platform, self._options = sharding.device_mesh, sharding.platform, options
         self._specialised: dict[Any, _Specialised] = {}
 
     def __call__(self, *args: Any) -> Any:
@@ -56,6 +57,8 @@ class Program:
 
     def _share(self, traced: Any, args: tuple[Any, ...]) -> Any:
         jaxpr, args = traced.jaxpr, tuple(map(jax.tree.leaves, args))
+        if self._platform == "cpu":
+            jaxpr = with_fast_convolutions(jaxpr, in_blocks=self._mesh.size == 1)
 
         def run(*args: Any) -> list[Any]:
             return jaxpr_as_fun(jaxpr)(*jax.tree.leaves(args))

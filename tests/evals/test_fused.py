@@ -1,5 +1,6 @@
 """The device loop of an evaluation, against one dispatch a batch."""
 
+import flax.linen as nn
 import jax
 import numpy as np
 import pytest
@@ -65,8 +66,17 @@ def test_large_states_shorten_the_loop(loops):
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="only the CPU is slow at it")
-def test_convolutions_stay_out_of_the_loop(loops):
+@pytest.mark.parametrize("groups", [1, 2])
+def test_only_convolutions_in_groups_stay_out_of_the_loop(groups, loops):
+    class Grouped(nn.Module):
+        x: kd.kontext.Key = "batch.x"
+
+        @nn.compact
+        def __call__(self, x):
+            x = nn.Conv(4, 2, feature_group_count=groups)(x.reshape(-1, 2, 2))
+            return {"logits": nn.Dense(3)(x.mean(1))}
+
     evaluator = kd.evals.Evaluator(run=kd.evals.Once(0), ds=toys.pipeline())
-    trainer = toys.trainer(model=toys.Cnn(), evals={"test": evaluator})
+    trainer = toys.trainer(model=Grouped(), evals={"test": evaluator})
     assert trainer.evals["test"].evaluate(trainer.init_state(), 0).scalars()
-    assert loops == []
+    assert bool(loops) == (groups == 1)

@@ -103,7 +103,7 @@ def _blend(image: jax.Array, picked: _Picked, strength: jax.Array) -> jax.Array:
 
 
 def _smooth(image: jax.Array) -> jax.Array:
-    """Pillow's 3 by 3 filter. It is no convolution, which on the CPU could not be in a loop."""
+    """Pillow's 3 by 3 filter. As a convolution in groups, it would keep a CPU out of the loop."""
     rows = image[:-2] + image[1:-1] + image[2:]
     around = rows[:, :-2] + rows[:, 1:-1] + rows[:, 2:]
     return image.at[1:-1, 1:-1].set((around + 4 * image[1:-1, 1:-1]) / 13)
