@@ -43,14 +43,14 @@ def accumulate(
     results = scan_forward(forward, context, microbatches)
     leaves, structure = jax.tree.flatten(results.loss_states)
     count = len(leaves[0])
+    merged = functools.partial(map_named, functools.partial(_merge_stacked, count=count))
 
-    def total(floats: list[jax.Array]) -> tuple[jax.Array, Any]:
+    def total(floats: list[jax.Array]) -> jax.Array:
         given = iter(floats)
         stacked = jax.tree.unflatten(structure, [next(given) if is_float(x) else x for x in leaves])
-        states = map_named(functools.partial(_merge_stacked, count=count), stacked)
-        return total_loss(states), states
+        return total_loss(merged(stacked))
 
-    (loss, loss_states), weights = jax.value_and_grad(total, has_aux=True)(_floats(leaves))
+    weights = jax.grad(total)(_floats(leaves))
 
     def add_microbatch(carry: Any, inputs: Any) -> tuple[Any, Context]:
         (summed, collections), (number, batch, weights) = carry, inputs
@@ -73,12 +73,13 @@ def accumulate(
     preds, interms = jax.tree.map(
         _join, (outputs.preds, outputs.interms), (shapes.preds, shapes.interms)
     )
+    loss_states = merged(outputs.loss_states)  # Those of the first pass would keep it alive.
     return _like(context.params, grads), context.replace(
         preds=preds,
         interms=interms,
         collections=collections,
         loss_states=loss_states,
-        loss_total=loss,
+        loss_total=total_loss(loss_states),
     )
 
 
@@ -98,18 +99,18 @@ def global_norm(grads: Any) -> tuple[jax.Array, jax.Array]:
     """The Euclidean norm of all gradients, and whether every one is finite."""
     leaves = [x.astype(_wide(x.dtype)) for x in _floats(grads)]
 
-    def norm(arrays: list[jax.Array], scale: float) -> tuple[jax.Array, jax.Array]:
-        # Not `vdot`, which flattens, and so would gather a sharded gradient on every device.
-        squares = sum(jnp.tensordot(x.conj(), x, x.ndim, precision="highest").real for x in arrays)
-        return jnp.sqrt(squares).astype(jnp.float32) / scale, jnp.isfinite(squares)
+    # Not `vdot`, which flattens, and so would gather a sharded gradient on every device.
+    squares = sum(jnp.tensordot(x.conj(), x, x.ndim, precision="highest").real for x in leaves)
+    # The squares of finite gradients can overflow, so an infinite sum needs a second look. XLA
+    # would move a constant factor out of the squares.
+    scale = jnp.where(is_finite := jnp.isfinite(squares), 1.0, _RESCALE)
 
-    def rescaled_norm() -> tuple[jax.Array, jax.Array]:
-        # The barrier keeps the compiler from moving the factor out of the squares.
-        return norm(jax.lax.optimization_barrier([x * _RESCALE for x in leaves]), _RESCALE)
+    def rescaled() -> jax.Array:
+        return jnp.asarray(sum(jnp.square(jnp.abs(x * scale)).sum() for x in leaves), dtype)
 
-    # The squares of finite gradients can overflow, so an infinite norm needs a second look.
-    plain = norm(leaves, 1.0)
-    return jax.lax.cond(plain[1], lambda: plain, rescaled_norm)
+    dtype = jnp.result_type(squares, jnp.float32)
+    squares = jax.lax.cond(is_finite, lambda: jnp.asarray(squares, dtype), rescaled)
+    return jnp.sqrt(squares).astype(jnp.float32) / scale, jnp.isfinite(squares)
 
 
 def _floats(tree: Any) -> list[jax.Array]:

@@ -171,8 +171,8 @@ def test_frozen_weights_keep_their_bits_and_cost_no_gradient(num_microbatches):
     ]
     norm = jax.jit(lambda state, batch: trainer.trainstep._propose(state, batch).grad_norm)
     program = norm.lower(trainer.state_specs, next(iter(trainer.train_ds))).as_text()
-    # Five layers forward, the head's gradient, and the squares of its kernel and bias, twice.
-    assert program.count("stablehlo.dot_general") == 5 + 1 + 2 * 2
+    # Five layers forward, the head's gradient, and the squares of its kernel and bias.
+    assert program.count("stablehlo.dot_general") == 5 + 1 + 2
 
 
 def test_a_layer_may_return_an_object_that_is_no_pytree():
@@ -187,3 +187,13 @@ def test_a_layer_may_return_an_object_that_is_no_pytree():
 
     trainer = toys.scalar_trainer([1, 3], batch_size=2, model=Model(), num_microbatches=2)
     assert first_backward(trainer)[0]["w"] == 2
+
+
+def test_microbatches_cost_no_more_products_than_the_whole_batch():
+    def products(count):
+        trainer = toys.trainer(num_microbatches=count)
+        state, batch = trainer.init_state(), next(iter(trainer.train_ds))
+        step = jax.jit(lambda *x: trainer.trainstep.step(*x, return_losses=True))
+        return step.lower(state, batch).compile().as_text().count(" dot(")
+
+    assert 0 < products(2) <= products(1)
