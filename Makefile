@@ -56,7 +56,7 @@ $(VENV)/.demo: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[dev,all]'
+	$(BIN)/python -m pip install --quiet --no-compile --editable '.[dev,all]'
 	touch $@ $(VENV)/.demo
 
 $(VENV)/.cuda: pyproject.toml | $(BIN)/python

@@ -56,7 +56,7 @@ class Launch:
     def wait_until(self, condition):
         while not condition():
             assert self.process.is_alive(), f"The run has ended:\n{self.log.read_text()}"
-            time.sleep(0.001)
+            time.sleep(0.003)
 
     def has_lock(self):
         return f"process {self.process.pid} " in self._read(".lock_holder")
@@ -81,7 +81,11 @@ class Launch:
         return self.process.exitcode
 
     def _last_row(self):
-        lines = self._read("train/metrics.jsonl").split("\n")[-2:-1]
+        if not (path := self.workdir / "train/metrics.jsonl").exists():
+            return 0
+        with path.open("rb") as file:
+            file.seek(max(file.seek(0, os.SEEK_END) - 2000, 0))
+            lines = file.read().split(b"\n")[-2:-1]
         return json.loads(lines[0])["step"] if lines else 0
 
     def _read(self, name):
