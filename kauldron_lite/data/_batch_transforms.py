@@ -3,8 +3,10 @@
 import dataclasses
 import functools
 import inspect
+import pickle
+import random
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -19,6 +21,7 @@ from kauldron_lite.kontext import flatten_with_path
 
 BatchTransform = Callable[[Batch, jax.Array], Batch]
 _NEXT_BATCH = np.array([0, 1], np.uint32)
+_MOST_TRACES = 64  # A branch that is taken one time in ten escapes one time in a thousand.
 
 
 class Chain:
@@ -35,7 +38,10 @@ class Chain:
         for place, transform in self._transforms.items():
             with located(place):
                 _require_signature(transform)
-        self._apply = jax.jit(self._trace)
+        self._given, self._apply = transforms, jax.jit(self._trace)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Chain, (self._given,)  # A jitted method cannot be pickled.
 
     def __call__(self, batch: Batch, words: Any) -> Batch:
         """`words` are the two uint32 of the key."""
@@ -141,8 +147,7 @@ def _checked(transform: BatchTransform, batch: Batch, key: jax.Array, size: int)
                 f"It changes the batch size: `{name}` has the shape {array.shape}, and the batch "
                 f"has {size} examples. To drop some, give them a mask."
             )
-    constants = functools.partial(_constants, run, batch, key)
-    if not is_augmentation(transform) and constants() != constants():
+    if not is_augmentation(transform) and _draws_on_the_host(run, batch, key):
         raise UserError(
             "It draws from NumPy's or Python's random numbers, which would be the same for every "
             "batch once compiled. Draw from its `key`, with jax.random."
@@ -150,12 +155,38 @@ def _checked(transform: BatchTransform, batch: Batch, key: jax.Array, size: int)
     return result
 
 
-def _constants(function: BatchTransform, batch: Batch, key: jax.Array) -> list[bytes]:
-    """The host's numbers that a new trace of `function` holds."""
-    traced = jax.make_jaxpr(lambda *inputs: function(*inputs))(batch, key)
-    literals = [x.val for eqn in traced.eqns for x in eqn.invars if isinstance(x, Literal)]
-    values = [x for x in (*traced.consts, *literals) if not isinstance(x, jax.Array)]
-    return [np.asarray(x).tobytes() for x in values]
+def _draws_on_the_host(function: BatchTransform, batch: Batch, key: jax.Array) -> bool:
+    """Whether two traces differ. A global generator's move is only a hint: threads draw too."""
+
+    def trace() -> list[Any]:
+        return list(_contents(jax.make_jaxpr(lambda *inputs: function(*inputs))(batch, key)))
+
+    def generators() -> bytes:
+        return pickle.dumps((random.getstate(), np.random.get_state()))
+
+    first = trace()
+    for _ in range(_MOST_TRACES):
+        before = generators()
+        if trace() != first:
+            return True
+        if generators() == before:
+            break
+    return False
+
+
+def _contents(part: Any) -> Iterator[Any]:
+    """The operations of a jaxpr, and the host's numbers in them."""
+    if hasattr(part, "eqns"):
+        yield from _contents(getattr(part, "consts", ()))
+        for eqn in part.eqns:
+            yield eqn.primitive.name
+            yield from _contents([x.val for x in eqn.invars if isinstance(x, Literal)])
+            yield from _contents(list(eqn.params.values()))
+    elif isinstance(part, list | tuple):
+        for item in part:
+            yield from _contents(item)
+    elif isinstance(part, int | float) or hasattr(type(part), "__array__"):
+        yield None if isinstance(part, jax.Array) else np.asarray(part).tobytes()
 
 
 def _with_text(source: Batch, result: Batch) -> Batch:

@@ -13,7 +13,7 @@ from kauldron_lite.data._examples import ReadColumn, class_numbers, one_each
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Sampling:
-    """The fields of the pipelines that can sample. An evaluation still takes each example once.
+    """Draws some examples more often than others. An evaluation still takes each example once.
 
     Attributes:
         balance: A field of classes, each of which then fills an equal share of every epoch.

@@ -10,7 +10,7 @@ from flax import linen as nn
 from flax import traverse_util
 
 from kauldron_lite import kontext
-from kauldron_lite._errors import UserError, located
+from kauldron_lite._errors import UserError
 from kauldron_lite.models import _decoder_layout
 from kauldron_lite.models._architecture import Architecture
 from kauldron_lite.models._block import (
@@ -22,30 +22,25 @@ from kauldron_lite.models._block import (
     split_by_row,
     turns_at,
 )
+from kauldron_lite.models._hub_model import HubModel
 from kauldron_lite.models._kernels import compute_dtype, keep_gradients_apart, slots_from
-from kauldron_lite.models._origin import Origin
 from kauldron_lite.models._tensors import Tensors
-from kauldron_lite.nn import Identity, Preloaded
+from kauldron_lite.nn import Identity
 
 AUTO = "auto"
 _NO_WINDOW = np.iinfo(np.int32).max
 
 
-class Decoder(Preloaded):
+class Decoder(HubModel):
     """Predicts each next token. `kd.nn.from_pretrained` makes one, and describes its fields.
 
     One block is compiled and scanned, so its weights have a first axis of layers.
     """
 
     arch: Architecture
-    origin: Origin
-    load_weights: bool = True
-    remat: bool = False
     fused_attention: bool = True
     tokens: kontext.Key = kontext.REQUIRED
     segment_ids: kontext.Key = None
-
-    export_layouts = ("huggingface",)
 
     def __kontext_keys__(self) -> dict[str, Any]:
         if self.segment_ids == AUTO:
@@ -164,13 +159,8 @@ class Decoder(Preloaded):
         return self.origin.stop_tokens
 
     @nn.nowrap
-    def load_variables(self, specs: Any) -> dict[str, Any]:
-        """The weights of the source, read one tensor at a time into their types and shardings."""
-        if not self.load_weights:
-            return {}
-        with located(f"Cannot load {self.origin.source}"):
-            tensors = Tensors.of_model(self.origin.fetch_weights())
-            return {"params": _decoder_layout.load(self.arch, tensors, specs["params"])}
+    def _variables_in(self, tensors: Tensors, specs: Any) -> dict[str, Any]:
+        return {"params": _decoder_layout.load(self.arch, tensors, specs["params"])}
 
     @nn.nowrap
     def export_params(self, params: Any, layout: str) -> dict[str, np.ndarray]:
@@ -186,9 +176,7 @@ class Decoder(Preloaded):
     def import_params(self, tensors: Any, layout: str, folder: pathlib.Path) -> dict[str, Any]:
         """The weights in another folder, by dotted path."""
         specs = jax.eval_shape(self.clone().init, jax.random.key(0), np.zeros((1, 1), np.int32))
-        params = _decoder_layout.load(
-            self.arch, Tensors.of_model(folder), nn.unbox(specs)["params"]
-        )
+        params = self._variables_in(Tensors.of_model(folder), nn.unbox(specs))["params"]
         return traverse_util.flatten_dict(params, sep=".")
 
     @nn.nowrap
@@ -199,11 +187,7 @@ class Decoder(Preloaded):
     @property
     def peft_config(self) -> dict[str, Any]:
         """What the config of PEFT's adapters says of their base model."""
-        return {
-            "base_model_name_or_path": self.origin.source,
-            "revision": self.origin.revision,
-            "fan_in_fan_out": self.arch.is_gpt2,
-        }
+        return super().peft_config | {"fan_in_fan_out": self.arch.is_gpt2}
 
 
 def _positions_in(segment_ids: jax.Array) -> jax.Array:

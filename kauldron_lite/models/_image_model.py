@@ -14,14 +14,14 @@ from flax import linen as nn
 from flax import traverse_util
 
 from kauldron_lite import kontext
-from kauldron_lite._errors import UserError, brief, located, require_count
+from kauldron_lite._errors import UserError, brief, require_count
 from kauldron_lite.models._block import split_by_row
 from kauldron_lite.models._hub_config import IMAGE_FAMILIES
+from kauldron_lite.models._hub_model import HubModel
 from kauldron_lite.models._kernels import compute_dtype
-from kauldron_lite.models._origin import Origin
 from kauldron_lite.models._preprocessing import read_preprocessing
 from kauldron_lite.models._tensors import Tensors, pytorch_axes
-from kauldron_lite.nn import Preloaded, is_adapter
+from kauldron_lite.nn import is_adapter
 
 _log = logging.getLogger(__name__)
 _HEAD = "classifier"
@@ -30,7 +30,7 @@ _LEAVES = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "var":
 _UNUSED = re.compile(r"(vit\.)?pooler\.dense\.(weight|bias)|.*\.num_batches_tracked")
 
 
-class ImageModel(Preloaded):
+class ImageModel(HubModel):
     """Classifies or describes images. `kd.nn.from_pretrained` makes one, and describes its fields.
 
     Its layers are `embeddings`, `layer_0`, `layer_1`... and `classifier`.
@@ -41,16 +41,11 @@ class ImageModel(Preloaded):
     """
 
     options: Any
-    origin: Origin
     num_classes: int | None = None
     class_names: tuple[str, ...] = dataclasses.field(default=(), repr=False)
     has_new_head: bool = False
     param_dtype: str = "float32"
-    load_weights: bool = True
-    remat: bool = False
     image: kontext.Key = kontext.REQUIRED
-
-    export_layouts = ("huggingface",)
 
     @nn.compact
     def __call__(self, image: jax.Array) -> dict[str, jax.Array]:
@@ -110,13 +105,8 @@ class ImageModel(Preloaded):
         return jax.ShapeDtypeStruct((1, *self.options.patch, self.options.channels), jnp.float32)
 
     @nn.nowrap
-    def load_variables(self, specs: Any) -> dict[str, Any]:
-        """The source's weights and statistics, one tensor at a time. A new head stays as it is."""
-        if not self.load_weights:
-            return {}
-        with located(f"Cannot load {self.origin.source}"):
-            tensors = Tensors.of_model(self.origin.fetch_weights())
-            return self._load(tensors, specs, skips_head=self.has_new_head)
+    def _variables_in(self, tensors: Tensors, specs: Any) -> dict[str, Any]:
+        return self._load(tensors, specs, skips_head=self.has_new_head)
 
     @nn.nowrap
     def import_params(self, tensors: Any, layout: str, folder: pathlib.Path) -> dict[str, Any]:
@@ -213,6 +203,11 @@ def classes_in(config: Mapping[str, Any]) -> tuple[str, ...]:
     if not labels:
         require_count("num_labels", count := config.get("num_labels", 2))
         return _numbered(count)
+    return class_names_in(labels)
+
+
+def class_names_in(labels: Any) -> tuple[str, ...]:
+    """The names in an `id2label`, in order."""
     by_text = {str(k): x for k, x in labels.items()} if isinstance(labels, Mapping) else {}
     if not by_text or set(by_text) != set(map(str, range(len(by_text)))):
         raise UserError(f"id2label must name the classes 0, 1, 2..., not be {brief(labels)}.")

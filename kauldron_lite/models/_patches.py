@@ -11,7 +11,12 @@ from kauldron_lite._errors import UserError, require_sizes
 
 
 class PatchifyEmbed(nn.Module):
-    """Projects each patch of `[..., height, width, channels]`. An edge too narrow is cut off."""
+    """Turns an image into one token for each patch. An edge too narrow for a patch is cut off.
+
+    Attributes:
+        patch_size: `(height, width)` of a patch, or one number for both.
+        hidden_size: The width of a token.
+    """
 
     patch_size: int | tuple[int, int]
     hidden_size: int
@@ -22,6 +27,11 @@ class PatchifyEmbed(nn.Module):
 
     @nn.compact
     def __call__(self, images: jax.Array) -> jax.Array:
+        """Returns the tokens `[..., patches, hidden_size]`, row by row.
+
+        Args:
+            images: `[..., height, width, channels]`.
+        """
         h, w = (self.patch_size,) * 2 if isinstance(self.patch_size, int) else self.patch_size
         if images.ndim < 3 or images.shape[-3] < h or images.shape[-2] < w:
             raise UserError(f"No patch of {h}×{w} fits images of shape {list(images.shape)}.")
@@ -34,13 +44,23 @@ class PatchifyEmbed(nn.Module):
 
 
 class VitAutoEncoder(nn.Module):
-    """Predicts `image` from an encoder's tokens. Each gives the next stretch of the pixels."""
+    """Reconstructs an image from an encoder's tokens. Each gives the next stretch of the pixels.
+
+    Attributes:
+        encoder: A module from images to tokens `[..., tokens, width]`.
+        image: The key of the images.
+    """
 
     encoder: nn.Module
     image: kontext.Key = kontext.REQUIRED
 
     @nn.compact
     def __call__(self, image: jax.Array) -> dict[str, jax.Array]:
+        """Returns the reconstruction under "image", in the shape of the input.
+
+        Args:
+            image: `[..., height, width, channels]`.
+        """
         tokens = self.encoder(image)
         size, rest = divmod(math.prod(image.shape[-3:]), tokens.shape[-2])
         if rest:

@@ -11,7 +11,7 @@ from kauldron_lite._hub import Source
 from kauldron_lite.models._architecture import read_architecture
 from kauldron_lite.models._decoder import AUTO, Decoder
 from kauldron_lite.models._hub_config import IMAGE_FAMILIES, with_defaults
-from kauldron_lite.models._image_model import classes_in
+from kauldron_lite.models._image_model import class_names_in, classes_in
 from kauldron_lite.models._origin import Origin
 from kauldron_lite.models._resnet import ResNet, ResNetOptions
 from kauldron_lite.models._vision_transformer import VisionTransformer, VitOptions
@@ -49,11 +49,14 @@ def from_pretrained(
         segment_ids: The key of the numbers that keep the texts in a row apart, or None. By
             default `batch.segment_ids`, if the batch has that field.
         image: The key of the normalised floats `[batch, height, width, channels]`.
-        num_classes: Gives an image model a new head, in place of any that it has.
-        freeze_batch_stats: A ResNet normalises by its stored statistics in training too.
+        num_classes: Gives an image model a new head of this size, in place of any that it has.
+            `None` keeps the checkpoint's, whose classes are the model's `class_names`.
+        freeze_batch_stats: A ResNet normalises by its stored statistics in training too, and
+            leaves them as they are. It suits a linear probe, and batches of a few images.
         dtype: The type of the weights. The trainer's `precision` is that of the products.
         revision: The branch, tag or commit on the Hub.
-        config: Values to use in place of those in its `config.json`.
+        config: Values to use in place of those in its `config.json`. Its `id2label` names the
+            classes of a new head too.
         load_weights: False starts from random weights, and needs no file but the config.
         remat: Keep only each block's input for the backward pass, to save memory.
         fused_attention: Use cuDNN where the GPU, the precision and the head size allow it.
@@ -79,23 +82,32 @@ def from_pretrained(
         if has_no_use:
             kind = "an image" if is_image else "a language"
             raise UserError(f"{source} is {kind} model, so it takes no {name}.")
+    fields: dict[str, Any] = {"origin": origin, "load_weights": load_weights, "remat": remat}
     with located(f"The config of {source}"):
         if not is_image:
+            fields |= {"tokens": tokens, "segment_ids": segment_ids}
             arch = read_architecture(origin.config, dtype)
-            return Decoder(arch, origin, load_weights, remat, fused_attention, tokens, segment_ids)
+            return Decoder(arch=arch, **fields, fused_attention=fused_attention)
         settings, names = with_defaults(origin.config), classes_in(origin.config)
-        fields: dict[str, Any] = {
-            "origin": origin,
+        if num_classes:
+            names = _new_names((config or {}).get("id2label"), num_classes)
+        fields |= {
             "image": image,
             "num_classes": num_classes or len(names) or None,
-            "class_names": () if num_classes else names,
+            "class_names": names,
             "has_new_head": num_classes is not None,
             "param_dtype": dtype,
-            "load_weights": load_weights,
-            "remat": remat,
         }
         if family == "resnet":
-            return ResNet(
-                ResNetOptions.of(settings), **fields, freeze_batch_stats=freeze_batch_stats
-            )
-        return VisionTransformer(VitOptions.of(settings), **fields, fused_attention=fused_attention)
+            fields["freeze_batch_stats"] = freeze_batch_stats
+            return ResNet(options=ResNetOptions.of(settings), **fields)
+        fields["fused_attention"] = fused_attention
+        return VisionTransformer(options=VitOptions.of(settings), **fields)
+
+
+def _new_names(labels: Any, num_classes: int) -> tuple[str, ...]:
+    """The classes of a new head, if the user has named them."""
+    names = class_names_in(labels) if labels else ()
+    if len(names) not in (0, num_classes):
+        raise UserError(f"id2label names {len(names)} classes, but num_classes is {num_classes}.")
+    return names

@@ -149,12 +149,8 @@ class VisionTransformer(ImageModel):
     @property
     def peft_config(self) -> dict[str, Any]:
         """What the config of PEFT's adapters says of their base model. They carry the head."""
-        return {
-            "base_model_name_or_path": self.origin.source,
-            "revision": self.origin.revision,
-            "task_type": None,
-            "modules_to_save": ["classifier"] if self.num_classes else None,
-        }
+        head = ["classifier"] if self.num_classes else None
+        return super().peft_config | {"task_type": None, "modules_to_save": head}
 
 
 class _Part(nn.Module):

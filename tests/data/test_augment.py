@@ -173,6 +173,8 @@ def test_mixing_takes_weights_and_hides_no_label_that_is_no_class():
         (lambda: augment.Normalize(image="imag"), {}, "Did you mean 'image'"),
         (lambda: augment.Normalize(mean=[0.5, 0.5]), {}, "for 2 channels"),
         (lambda: augment.Normalize(mean=127.5), {}, "Divide mean and std by 255"),
+        (lambda: augment.Normalize(std=0.5), {"image": np.int32(IMAGES)}, "only uint8"),
+        (lambda: augment.MixUp(image=None, num_classes=2), {}, "must name a field"),
         (lambda: augment.Normalize(std=0), {}, "positive"),
         (augment.ColorJitter, {"image": np.float32(IMAGES)}, "Put it before Normalize"),
         (augment.RandAugment, {"image": PLACES}, "1 or 3 channels"),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import pickle
 import random
 
 import jax
@@ -182,6 +183,17 @@ def test_an_evaluator_sees_what_one_pass_shows(kind):
     np.testing.assert_array_equal(np.concatenate(seen[:3]), shown)
 
 
+def test_a_pipeline_can_be_pickled(expected):
+    ds = Own(seed=0, batch_transforms=[jitter])
+    np.testing.assert_array_equal(first(pickle.loads(pickle.dumps(ds))), expected)
+
+
+def test_a_draw_that_reaches_no_operation_is_allowed():
+    """So is one by another thread."""
+    ds = in_memory(seed=0, batch_transforms=[lambda batch, key: (random.random(), batch)[1]])
+    assert set(ds.element_spec) == {"raw"}
+
+
 def test_text_goes_around_the_transforms():
     ds = toys.pipeline({"raw": RAW, "name": RAW.astype(str)}, seed=0, batch_transforms=[jitter])
     assert next(iter(ds))["name"].tolist() == list("01234567")
@@ -206,6 +218,15 @@ def halve(batch, key):
     return {"x": batch["raw"][:4]}
 
 
+def mirror_by_chance(batch, key):
+    return {"x": batch["raw"][::-1] if np.random.rand() < 0.5 else batch["raw"]}
+
+
+def crop_by_chance(batch, key):
+    first = random.randrange(4)
+    return {"x": jnp.tile(batch["raw"][first : first + 4], 2)}
+
+
 @pytest.mark.parametrize(
     ("transform", "words"),
     [
@@ -217,6 +238,8 @@ def halve(batch, key):
         (lambda batch, key: (batch, key), "Return only the batch"),
         (lambda batch, key: {"x": batch["raw"] + np.random.rand(8)}, "same for every batch"),
         (lambda batch, key: {"x": batch["raw"] + random.random()}, "same for every batch"),
+        (mirror_by_chance, "same for every batch"),
+        (crop_by_chance, "same for every batch"),
         (lambda batch: batch, "must take a batch and a key"),
         (kd.data.RandomFlipLeftRight(key="raw"), "belongs in `transforms`"),
         (kd.data.augment.Normalize, r"Write Normalize\(...\)"),

@@ -225,6 +225,14 @@ def test_a_checkpoint_that_cannot_be_followed_is_refused_by_name(name, changes, 
         load(kd.nn.from_pretrained(with_json(name, tmp_path, **changes)))
 
 
+def test_the_config_names_the_classes_of_a_new_head():
+    named = {"id2label": {0: "cat", 1: "dog"}}
+    assert tiny("vit_encoder", num_classes=2, config=named).class_names == ("cat", "dog")
+    assert tiny("vit", num_classes=3).class_names == ()
+    with pytest.raises(UserError, match="names 2 classes, but num_classes is 3"):
+        tiny("vit", num_classes=3, config=named)
+
+
 def test_an_argument_for_the_other_kind_of_model_is_refused():
     with pytest.raises(UserError, match="an image model, so it takes no tokens"):
         tiny("vit", tokens="batch.text")

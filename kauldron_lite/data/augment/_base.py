@@ -23,7 +23,7 @@ Range = tuple[float, float]
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class ImageAugmentation(abc.ABC):
-    """Changes each image by draws of its own.
+    """Changes each image by random draws of its own, and keeps its type.
 
     Attributes:
         image: The field, or several that get the same draws. Each is `[batch, h, w, channels]`.
@@ -32,6 +32,12 @@ class ImageAugmentation(abc.ABC):
     image: Fields = "image"
 
     def __call__(self, batch: Batch, key: jax.Array) -> Batch:
+        """Returns the batch with its images changed.
+
+        Args:
+            batch: A dict of arrays with one row for each example.
+            key: The JAX random key of this batch.
+        """
         images = read_images(self, batch, self.image)
         keys = jax.random.split(key, len(next(iter(images.values()))))
         with jax.default_matmul_precision("highest"):
@@ -70,15 +76,21 @@ class Geometric(ImageAugmentation):
 
 def read(owner: Any, batch: Batch, fields: Fields) -> dict[str, jax.Array]:
     """The arrays in those fields of the batch."""
-    names = [fields] if isinstance(fields, str) else list(fields)
+    names = [fields] if isinstance(fields, str) else list(fields or ())
     require_fields(owner, names, batch)
     return {name: jnp.asarray(batch[name]) for name in names}
 
 
-def read_images(owner: Any, batch: Batch, fields: Fields) -> dict[str, jax.Array]:
-    """Likewise, for images. Refuses any other layout."""
+def read_inputs(owner: Any, batch: Batch, fields: Fields) -> dict[str, jax.Array]:
+    """Likewise, for the fields under `image`, of which there must be one."""
     if not (images := read(owner, batch, fields)):
         raise UserError("`image` must name a field or several.")
+    return images
+
+
+def read_images(owner: Any, batch: Batch, fields: Fields) -> dict[str, jax.Array]:
+    """Likewise, but refuses any layout other than that of images."""
+    images = read_inputs(owner, batch, fields)
     for name, x in images.items():
         has_channels_first = x.ndim == 4 and x.shape[1] in (1, 3) and x.shape[3] > 4
         if x.ndim != 4 or has_channels_first:

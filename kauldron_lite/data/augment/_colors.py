@@ -21,13 +21,18 @@ from kauldron_lite.data.augment._base import (
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Normalize(ImageAugmentation):
-    """Gives `(image - mean) / std` as float32. A uint8 image is first scaled to between 0 and 1.
+    """Scales images as a model expects them: `(image - mean) / std`, in float32.
 
-    It draws nothing, so it serves an evaluation too.
+    A uint8 image is first scaled to between 0 and 1. It is not random, so it suits evaluation too.
 
     Attributes:
-        mean: One number, or one for each channel.
-        std: Likewise.
+        mean: What is subtracted: one number, or one for each channel.
+        std: What the result is divided by: one number, or one for each channel.
+
+    Examples:
+        >>> white = {"image": np.full((1, 1, 1, 3), 255, np.uint8)}
+        >>> Normalize(mean=0.5, std=0.5)(white, jax.random.key(0))["image"].round(3).tolist()
+        [[[[1.0, 1.0, 1.0]]]]
     """
 
     mean: float | Sequence[float] = 0.0
@@ -51,6 +56,11 @@ class Normalize(ImageAugmentation):
             )
         if (top := 255 if image.dtype == np.uint8 else 1) > 1 and max(mean.max(), std.max()) > 2:
             raise UserError("It scales uint8 to between 0 and 1 first. Divide mean and std by 255.")
+        if top == 1 and jnp.issubdtype(image.dtype, jnp.integer) and std.max() < 1:
+            raise UserError(
+                f"Its std suits values from 0 to 1, but it scales only uint8 to those, and not "
+                f"{image.dtype}. Cast the images to uint8, or give mean and std in their units."
+            )
         return (image.astype(jnp.float32) - mean * top) * (1 / (std * top))
 
 
@@ -59,7 +69,7 @@ class Recoloring(ImageAugmentation):
     """Changes the colours of grey or RGB images.
 
     Attributes:
-        vrange: The values of black and white. Only uint8 has a default, which is `(0, 255)`.
+        vrange: The values of black and white. `None` takes `(0, 255)`, and only for uint8.
     """
 
     vrange: Range | None = None
@@ -89,12 +99,14 @@ class Recoloring(ImageAugmentation):
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class ColorJitter(Recoloring):
-    """Changes brightness, contrast, saturation and hue, in that order. Grey has the first two only.
+    """Changes brightness, contrast, saturation and hue at random, in that order.
+
+    A grey image gets only the first two.
 
     Attributes:
         brightness: The image is multiplied by a factor up to this far from 1.
-        contrast: Likewise, each channel's distance from its mean.
-        saturation: Likewise, the saturation in HSV.
+        contrast: Each channel's distance from its mean is scaled by a factor up to this far from 1.
+        saturation: The saturation in HSV is scaled by a factor up to this far from 1.
         hue: The hue turns by up to this share of the circle, at most 0.5.
     """
 

@@ -26,7 +26,7 @@ _TRIES = 10
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class RandomFlipLeftRight(Geometric):
-    """Mirrors an image.
+    """Mirrors some of the images, left to right.
 
     Attributes:
         probability: The share of the images that are flipped.
@@ -46,7 +46,7 @@ class RandomFlipLeftRight(Geometric):
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class RandomFlipUpDown(RandomFlipLeftRight):
-    """Turns an image upside down."""
+    """Mirrors some of the images, top to bottom."""
 
     def _image(self, image: jax.Array, key: jax.Array) -> jax.Array:
         return import_pix().random_flip_up_down(key, image, probability=self.probability)
@@ -100,6 +100,11 @@ class RandomResizedCrop(Geometric):
         size: `(height, width)` of the result, or one number for both. By default the image's own.
         scale: The least and the most of the image's area that the box covers.
         ratio: The least and the most of its width over its height.
+
+    Examples:
+        >>> batch = {"image": np.zeros((2, 40, 60, 3), np.uint8)}
+        >>> jax.eval_shape(RandomResizedCrop(size=32), batch, jax.random.key(0))["image"].shape
+        (2, 32, 32, 3)
     """
 
     size: int | tuple[int, int] | None = None

@@ -14,6 +14,7 @@ from kauldron_lite.data.augment._base import (
     box_mask,
     read,
     read_images,
+    read_inputs,
     read_masks,
     with_type,
 )
@@ -21,6 +22,16 @@ from kauldron_lite.data.augment._base import (
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class _Mixing:
+    """Mixes each example with the one before it in the batch.
+
+    Attributes:
+        image: The field to mix, or several that are mixed alike.
+        label: The field of classes, or of their weights. It becomes float32 `[batch, num_classes]`.
+        num_classes: How many classes there are.
+        alpha: Each example draws its partner's share from `Beta(alpha, alpha)`.
+        probability: The share of the examples that are mixed.
+    """
+
     image: Fields = "image"
     label: Fields = "label"
     num_classes: int
@@ -60,18 +71,24 @@ class _Mixing:
 class MixUp(_Mixing):
     """Blends each example with the one before it in the batch, and their labels alike.
 
-    Attributes:
-        image: The field, or several. It may have any shape.
-        label: The field of classes, or of their weights. It becomes float32 `[batch, num_classes]`.
-        num_classes: How many there are.
-        alpha: Each example draws its share from `Beta(alpha, alpha)`.
-        probability: The share of the examples that are mixed.
+    The field under `image` may have any shape.
+
+    Examples:
+        >>> batch = {"image": np.zeros((4, 8)), "label": np.arange(4)}
+        >>> jax.eval_shape(MixUp(num_classes=10), batch, jax.random.key(0))["label"].shape
+        (4, 10)
     """
 
     alpha: float = 0.2
 
     def __call__(self, batch: Batch, key: jax.Array) -> Batch:
-        images = read(self, batch, self.image)
+        """Returns the batch with its images and labels mixed.
+
+        Args:
+            batch: A dict of arrays with one row for each example.
+            key: The JAX random key of this batch.
+        """
+        images = read_inputs(self, batch, self.image)
         shares = self._shares(key, len(next(iter(images.values()))))
         mixed = {k: with_type(_blend(as_floats(x), shares), x.dtype) for k, x in images.items()}
         return {**batch, **mixed, **self._labels(batch, shares)}
@@ -79,21 +96,24 @@ class MixUp(_Mixing):
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class CutMix(_Mixing):
-    """Pastes a box from the image before it in the batch. The labels weigh what their pixels do.
+    """Pastes a box from the image before it in the batch, and weighs the labels by their pixels.
+
+    Images are `[batch, h, w, channels]`. The edge of the image may cut a box short of its share.
 
     Attributes:
-        image: The field, or several that get the same box. Each is `[batch, h, w, channels]`.
         mask: Fields `[batch, h, w]` that get the same box, with or without channels.
-        label: The field of classes, or of their weights. It becomes float32 `[batch, num_classes]`.
-        num_classes: How many there are.
-        alpha: Each box draws its share of the area from `Beta(alpha, alpha)`. The edge may cut it.
-        probability: The share of the examples that are mixed.
     """
 
     mask: Fields = ()
     alpha: float = 1.0
 
     def __call__(self, batch: Batch, key: jax.Array) -> Batch:
+        """Returns the batch with its images and labels mixed.
+
+        Args:
+            batch: A dict of arrays with one row for each example.
+            key: The JAX random key of this batch.
+        """
         images = read_images(self, batch, self.image)
         fields = images | read_masks(self, batch, self.image, self.mask)
         count, *sides = next(iter(images.values())).shape[:3]

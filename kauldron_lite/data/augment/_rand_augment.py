@@ -30,11 +30,13 @@ class RandAugment(Recoloring, Geometric):
     """Applies a few operations that are picked at random, to an image of 256 levels.
 
     Attributes:
-        num_ops: How many, one after another.
+        num_ops: How many operations each image gets, one after another.
         magnitude: Their strength, from 0 to 30. At 30 they turn by 30°, shear by 0.3, shift by 45%
             of a side, enhance by a factor 0.9 from 1, keep 4 bits, or invert every level.
-        operations: The names to pick from. By default all 14.
-        mask_fill: What a mask gets where the image gets grey, having moved away.
+        operations: The names to pick from: "identity", "autocontrast", "equalize", "posterize",
+            "solarize", "brightness", "color", "contrast", "sharpness", "rotate", "shear_x",
+            "shear_y", "translate_x" and "translate_y".
+        mask_fill: What a mask gets at the pixels that a move uncovers. The image gets grey there.
     """
 
     num_ops: int = 2

@@ -1,18 +1,20 @@
 """Images in one folder for each class."""
 
 import dataclasses
+import errno
 import functools
 import logging
 import os
 import pathlib
 import re
+import struct
 import unicodedata
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageFile, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from kauldron_lite._errors import UserError, require_choice, require_count, suggest
 from kauldron_lite.data._classes import in_order
@@ -23,6 +25,17 @@ _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _SUFFIXES = ".jpg .jpeg .jfif .png .bmp .gif .tif .tiff .webp .ppm .pgm"
 _LITTER = ("__macosx", "thumbs.db", "desktop.ini")
 _TRAINING, _HELD_OUT = "train|training", "test|testing|val|valid|validation|dev|eval"
+# Beside OSError, what Pillow's parsers raise for a damaged file.
+_DAMAGE = (ArithmeticError, LookupError, NotImplementedError, SyntaxError, TypeError, ValueError)
+_TURNS = {  # By the orientation in a photo's EXIF.
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 class _Listing(NamedTuple):
@@ -33,17 +46,21 @@ class _Listing(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ImageFolder:
-    """`image` (uint8, `[n, h, w, channels]`) and `label` (int32), from `path/<class>/**`.
+    """Loads labelled images that lie in one folder for each class.
 
-    A call decodes them all. It also gives one by number, for `kd.data.py.DataSource` to stream.
+    A call decodes them all, into `image` (uint8, `[n, h, w, channels]`) and `label` (int32). It
+    also gives one example by its index, so that `kd.data.py.DataSource` can stream the folder.
 
     Attributes:
-        size: `(height, width)`. Each image is scaled to cover it, and its centre is kept.
+        path: The folder that holds `<class>/**`.
+        size: `(height, width)`. Each image is scaled to cover it, and its centre is kept. `None`
+            keeps the files' size, which must then be the same for all.
         channels: 3 for colour, 1 for grey.
         classes: The classes in order, or another ImageFolder whose classes to share. By default,
             the sorted names of the folders.
-        bits: How many bits of a 16-bit file's pixels are in use, such as 12. The top 8 are kept.
-        max_pixels: The most that one file may hold.
+        bits: How many bits of a 16-bit grey file's pixels are in use, such as 12. The top 8 are
+            kept, so 4095 then becomes 255. `None` reads them as 16 bits deep, with a warning.
+        max_pixels: The most that one file may hold. Pillow's `Image.MAX_IMAGE_PIXELS` applies too.
         max_bytes: The most that all the images may take, if they are decoded at once.
     """
 
@@ -76,10 +93,11 @@ class ImageFolder:
             return sorted(_nfc(folder.name) for folder in folders if not _is_litter(folder.name))
 
     def classes_by_field(self) -> dict[str, list[Any]]:
-        """What a run checks and stores."""
+        """The classes of `label`, which a run stores and compares with its other data's."""
         return {"label": self.vocabulary()}
 
     def __call__(self) -> dict[str, np.ndarray]:
+        """Decodes every image. One that cannot be decoded is an error."""
         root, names, labels = self._list()
         files = [root / name for name in names]
         brightest: dict[pathlib.Path, int] = {}  # Of the files that have 16 bits.
@@ -119,7 +137,8 @@ class ImageFolder:
         try:
             image = self._decode(root / names[index], brightest)
         except UserError as error:
-            if getattr(error.__cause__, "errno", None):  # The disk's fault, and not the file's.
+            # Any other is the disk's fault. A damaged header can ask for an impossible seek.
+            if getattr(error.__cause__, "errno", None) not in (None, errno.EINVAL):
                 raise
             raise UnreadableExample(*error.args) from error
         if brightest and self.bits is None:
@@ -150,7 +169,7 @@ class ImageFolder:
         return _Listing(root, names, labels)
 
     def _decode(self, path: pathlib.Path, brightest: dict[pathlib.Path, int]) -> np.ndarray:
-        damage = (ValueError, SyntaxError, Image.DecompressionBombError)
+        damage = (*_DAMAGE, struct.error, Image.DecompressionBombError)
         with reading(path, *damage), Image.open(path, formats=_FORMATS) as file:
             if (pixels := file.width * file.height) > self.max_pixels:
                 raise UserError(f"It has {pixels:,} pixels, past max_pixels={self.max_pixels:,}.")
@@ -159,7 +178,7 @@ class ImageFolder:
                     "Its 32-bit or signed pixels have no known range. Save it as uint8 or uint16."
                 )
             is_deep = file.mode.startswith("I") or _has_16_bit_colours(file)
-            image = ImageOps.exif_transpose(file)
+            image = _upright(file)
             if is_deep:
                 image = self._with_8_bits(image)
                 brightest[path] = int(np.asarray(image.convert("RGB")).max())
@@ -192,6 +211,13 @@ def _warn_of_16_bits(root: pathlib.Path) -> None:
         "Some images have 16 bits a pixel, of which the top 8 are kept. Set bits to the depth in "
         "use, such as 12 or 16."
     )
+
+
+def _upright(file: ImageFile.ImageFile) -> Image.Image:
+    """Pillow's `exif_transpose` also writes the EXIF again, and fails at any odd tag in it."""
+    file.load()  # This turns a TIFF, and takes its tag away.
+    turn = _TURNS.get(file.getexif().get(ExifTags.Base.Orientation, 1))
+    return file if turn is None else file.transpose(turn)
 
 
 def _has_16_bit_colours(file: ImageFile.ImageFile) -> bool:

@@ -15,18 +15,21 @@ from kauldron_lite.data._examples import ReadColumn, class_numbers, column_of, f
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Split:
-    """One of two parts of `loader`, which share nothing if `fraction` and `seed` are the same.
+    """Divides a loader's examples into a training and a validation part, and loads one of them.
 
-    >>> Split(loader=lambda: {"x": np.arange(10)}, split="validation", fraction=0.3)()
-    {'x': array([2, 4, 8])}
+    The two parts share no example if `fraction`, `seed` and `stratify` are the same.
 
     Attributes:
-        loader: If it gives examples by number, as `ImageFolder` does, so does the part. A
-            `kd.data.py.DataSource` then streams the same examples that a call returns.
+        loader: Gives all the examples. If it gives them by index, as `ImageFolder` does, so does
+            the part, and `kd.data.py.DataSource` streams the same examples that a call returns.
         split: "train" or "validation".
         fraction: The share of the examples that is held out for validation.
         seed: Chooses them. It is not the trainer's, so that runs with other seeds compare.
         stratify: A field of classes. Each then gives its `fraction`, and is in both parts.
+
+    Examples:
+        >>> Split(loader=lambda: {"x": np.arange(10)}, split="validation", fraction=0.3)()
+        {'x': array([2, 4, 8])}
     """
 
     loader: Any
@@ -40,7 +43,7 @@ class Split:
         require_kind("Split.stratify", self.stratify, str | None, "a field, such as 'label'")
         if self.split not in (splits := ("train", "validation")):
             raise UserError(f"Split has no split {self.split!r}. {suggest(self.split, splits)}")
-        if not 0 < self.fraction < 1:
+        if isinstance(self.fraction, str | None) or not 0 < self.fraction < 1:
             raise UserError(f"Split.fraction must be between 0 and 1, not {self.fraction!r}.")
 
     @property
@@ -49,10 +52,16 @@ class Split:
         return getattr(self.loader, "overlap", 0)
 
     def classes_by_field(self) -> Classes:
-        """Those of `loader`."""
+        """The classes that `loader` has numbered."""
         return classes_of(self.loader)
 
     def __call__(self) -> Any:
+        """Loads every example, and returns those of this part."""
+        if not callable(self.loader):
+            raise UserError(
+                f"Split.loader must return the arrays, but is {brief(self.loader)}. A source "
+                "that only gives examples by index can be streamed with kd.data.py.DataSource."
+            )
         columns = as_columns(self.loader())
         rows = self._choose(count_rows(columns), functools.partial(field_of, columns))
         return jax.tree.map(lambda column: column[rows], columns)

@@ -4,7 +4,7 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from kauldron_lite._errors import UserError
 from kauldron_lite.data.loaders import ImageFolder
@@ -177,3 +177,20 @@ def test_folders_that_may_be_meant_so_are_read(tmp_path, tops, below, warning, c
     fill(tmp_path, tops, below)
     assert set(ImageFolder(tmp_path)()["label"]) == set(range(len(tops.split())))
     assert warning in caplog.text if warning else not caplog.text
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.tif"])
+@pytest.mark.parametrize("orientation", range(9))
+def test_a_photo_is_turned_as_pillow_turns_it(tmp_path, name, orientation):
+    (exif := Image.Exif())[0x0112] = orientation
+    path = save(tmp_path / "cat" / name, Image.frombytes("L", (3, 2), bytes(range(6))), exif=exif)
+    with Image.open(path) as file:
+        expected = np.asarray(ImageOps.exif_transpose(file))
+    np.testing.assert_array_equal(ImageFolder(tmp_path, channels=1)[0]["image"][..., 0], expected)
+
+
+def test_an_odd_tag_does_not_spoil_a_photo(tmp_path):
+    """Its resolution is text, which Pillow reads and cannot write."""
+    tags = struct.pack(">HHIHH", 0x0112, 3, 1, 6, 0) + struct.pack(">HHI4s", 0x011A, 2, 3, b"72")
+    save(tmp_path / "cat/a.jpg", exif=b"Exif\0\0MM\0*\0\0\0\x08\0\x02" + tags + bytes(4))
+    assert ImageFolder(tmp_path)()["image"].shape == (1, 4, 2, 3)

@@ -54,6 +54,17 @@ def test_a_damaged_image_is_named_once_and_replaced_only_in_training(folder, cap
     assert left_out.startswith(f"{damaged}: Cannot read it") and "left out" in left_out
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_file_with_any_header_byte_changed_is_read_or_left_out(tmp_path, caplog):
+    (folder := tmp_path / "cat").mkdir()
+    Image.new("RGB", (4, 4)).save(folder / "sound.tif")
+    sound = (folder / "sound.tif").read_bytes()
+    for place in range(140):
+        (folder / f"{place}.tif").write_bytes(sound[:place] + b"\2" + sound[place + 1 :])
+    read = greys(stream(ImageFolder(tmp_path, size=(2, 2), max_pixels=10**4)).one_pass())
+    assert len(read) + caplog.text.count("It is left out") == 141
+
+
 def test_a_folder_that_is_all_damaged_or_gone_is_an_error(folder):
     for path in folder.path.rglob("*.png"):
         path.write_bytes(b"")
