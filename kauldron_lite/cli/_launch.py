@@ -72,6 +72,7 @@ def launch(args: argparse.Namespace) -> int | None:
             planner, args.search, goal, processes, workers, dry_run=args.dry_run
         )
     runs = launch.plan(args.cfg, args.overrides, args.sweep, resolve_trainer)
+    launch.require_workers(runs, processes, workers)
     if args.slurm:
         options = {"points_per_job": args.points_per_job or 1, "workers": workers}
         launch.submit(runs, processes, args.slurm_logs, dry_run=args.dry_run, **options)
@@ -89,6 +90,8 @@ def _require_sense(args: argparse.Namespace) -> None:
     for flag, other in _NEEDS.items():
         if getattr(args, flag) and not getattr(args, other):
             raise UserError(f"--{flag} has no effect without --{other}.")
+    if args.slurm and (args.workers or 1) > (args.points_per_job or 1):
+        raise UserError("On Slurm, --workers is for each job. Give --points_per_job as many.")
     if args.search and args.sweep:
         raise UserError("Give --search or --sweep, not both. A search takes lists of choices too.")
     if args.search and args.slurm:

@@ -113,12 +113,16 @@ class Comparison:
         if self._is_sorted and self.lead:
             which = f"The top {len(self.rows)}" if self._top else "Sorted"
             words.append(f"{which} by {self.lead.kind} {self.lead.title}.")
-        if self.lead and self.lead.best is not None:
-            pairs = zip(self.rows, self.lead.values, strict=True)
-            best = next(row for row, x in pairs if x == self.lead.best and not row.mark)
+        if self.lead and (best := self._best_row(self.lead)):
             place = best.name if self.over else best.runs[0].workdir
             words.append(f"The best{'' if self._is_sorted else ' ' + self.lead.title} is {place}")
         return " ".join(words)
+
+    def _best_row(self, lead: Column) -> Row | None:
+        """With `--top=1` it has no rival in the table."""
+        score = lead.values[0] if self._top == 1 else lead.best
+        pairs = zip(self.rows, lead.values, strict=True)
+        return next((row for row, x in pairs if is_finite(x) and x == score and not row.mark), None)
 
     def _lay_out(self, over: Sequence[str]) -> None:
         self.over = [path.removeprefix("cfg.") for path in over]

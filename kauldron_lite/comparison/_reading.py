@@ -27,7 +27,10 @@ _MOST_STRETCHES = 5
 
 
 def read_metrics(workdir: epath.PathLike) -> list[dict[str, float]]:
-    """The scalars that a run has logged so far, as a table for `pandas.DataFrame`.
+    """Reads the scalars that a run has logged so far, as a table for `pandas.DataFrame`.
+
+    Args:
+        workdir: The run's folder. The run may still be training.
 
     Returns:
         One dict a step, in order, such as `{"step": 100, "eval/losses/total": 0.3}`. A value is

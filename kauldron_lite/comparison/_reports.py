@@ -30,8 +30,9 @@ def print_tables(comparison: Comparison) -> None:
     names = [Text("run"), *(Text(printable(row.name)) for row in rows)]
     name_width = min(max(name.cell_len for name in names), console.width // 2)
     room = console.width + 2 - sum(map(_width, blocks))  # The last column has no gap after it.
-    # A sweep's names only repeat its settings.
-    is_named = not all("=" in row.name for row in rows) or not comparison.distinct_settings
+    # A sweep's names only repeat its settings, if those tell the rows apart.
+    looks = set(zip(*(map(str, x.cells(rows)) for x in comparison.distinct_settings), strict=True))
+    is_named = not all("=" in row.name for row in rows) or len(looks) < len(rows)
     is_named |= not comparison.over and room >= name_width + 2
     room -= (name_width + 2) * is_named
     left_out: list[str] = []

@@ -14,7 +14,8 @@ from kauldron_lite._run_files import DESCRIPTION_MARK, RunFiles
 Value = str | int | float
 Settings = dict[str, Value]
 
-_HIGHER_IS_BETTER = r"(kd\.)?(metrics\.)?(Accuracy|BinaryAccuracy|Precision1|Psnr|RocAuc|Ssim)\b"
+_SCORES = "(Binary|TopK)?Accuracy|F1|Precision1?|Psnr|Recall|RocAuc|Ssim"
+_HIGHER_IS_BETTER = rf"(kd\.)?(metrics\.)?({_SCORES})\b"
 _PLAIN_WORD = r"(?!(None|True|False|inf|nan)$)[^\W\d][\w./-]*"
 
 

@@ -2,6 +2,7 @@
 
 from kauldron_lite._errors import explain_missing_names
 from kauldron_lite.launch._job import Job
+from kauldron_lite.launch._machine import require_workers as require_workers
 from kauldron_lite.launch._machine import run_here as run_here
 from kauldron_lite.launch._machine import search_here as search_here
 from kauldron_lite.launch._plan import Planner as Planner

@@ -9,7 +9,25 @@ from kauldron_lite._errors import require_count, require_within
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _OnlyInsideGoogle:
-    """The fields of Kauldron's `Job` that have no effect here."""
+    """The fields of Kauldron's `Job` that only Google's clusters use.
+
+    Attributes:
+        add_jax_flags: Has no effect.
+        args: Has no effect.
+        bazel_args: Has no effect.
+        cell: Has no effect.
+        citc_source: Has no effect.
+        constraints: Has no effect.
+        debug: Has no effect.
+        executor: Has no effect.
+        files: Has no effect.
+        interpreter_info: Has no effect.
+        name: Has no effect.
+        priority: Has no effect.
+        requirements: Has no effect.
+        target: Has no effect.
+        use_interpreter: Has no effect.
+    """
 
     add_jax_flags: Any = None
     args: Any = None
@@ -30,17 +48,20 @@ class _OnlyInsideGoogle:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Job(_OnlyInsideGoogle):
-    """What a run asks of Slurm. A local launch uses only `env_vars`.
+    """The resources that a run asks of Slurm, as the trainer's `xm_job`.
+
+    A launch on this machine uses only `env_vars`.
 
     Attributes:
-        platform: The GPUs of each node, as "h100=4", "h100" or "gpu=4". None or "cpu" takes none.
+        platform: The GPUs of each node, by the cluster's name for them: "h100=4", "h100" for one,
+            or "gpu=4" for any kind. `None` or "cpu" takes none.
         nodes: How many machines.
-        cpus: The cores of each node. None leaves this, like the next two, to the cluster.
-        memory: The memory of each node, such as "64G".
-        partition: The queue.
-        minutes: The time limit, after which the run saves and queues again.
-        max_requeues: How often it may do so.
-        sbatch: Any other options of `sbatch`, such as `{"account": "lab"}`.
+        cpus: The cores of each node. `None` leaves it to the cluster.
+        memory: The memory of each node, such as "64G". `None` leaves it to the cluster.
+        partition: The queue. `None` takes the cluster's default.
+        minutes: The time limit, 4 or more, after which the run saves and queues again.
+        max_requeues: How often the job may queue itself again.
+        sbatch: Other options of `sbatch`, such as `{"account": "lab"}`. `True` gives a bare flag.
         env_vars: Added to the environment of every process.
     """
 

@@ -44,6 +44,7 @@ def search_here(
 ) -> int:
     """Searches, and prints the best point with the command that trains it. Returns a status."""
     search = Search(planner, read_flags(ranges), goal)
+    require_workers(search.samples, num_processes, workers)
     if dry_run:
         print(f"{goal.trials} trial(s) here, such as:", *search.samples, sep="\n")
         return 0
@@ -53,7 +54,8 @@ def search_here(
         return 128 + signals[0]
     best = search.report().run
     # Beside the search, so that a longer run of it is not taken for one of its trials.
-    workdir = search.folder.with_name(f"{search.folder.name}_best") / best.workdir.name
+    folder = search.folder.resolve() if search.folder.name in ("", "..") else search.folder
+    workdir = folder.with_name(f"{folder.name}_best") / best.workdir.name
     recipe = planner.recipe(best.point or {})
     recipe.texts["workdir"] = str(workdir)
     print(f"To train it: {shlex.join(['kauldron-lite', 'train', *recipe.flags()])}")
@@ -67,8 +69,7 @@ def work_through(grid: Grid, num_processes: int, workers: int | None, signals: l
     """
 
     def fits_a_worker(run: Run) -> bool:
-        is_alone = num_processes == 1 and not run.watch and not _is_in_a_cluster(run)
-        return is_alone and run.point is not None and workers != 0 and os.name == "posix"
+        return workers != 0 and _fits_a_worker(run, num_processes)
 
     def work(share: dict[str, str]) -> None:
         def train(run: Run, pruner: Pruner | None) -> str | None:
@@ -80,16 +81,9 @@ def work_through(grid: Grid, num_processes: int, workers: int | None, signals: l
         with contextlib.closing(Worker(share, signals, quiet=len(shares) > 1)) as worker:
             queue.work(train)
 
-    if all(map(fits_a_worker, grid.samples)):
-        has_work = grid.size > len(grid.samples) or not all(map(is_finished, grid.samples))
-        shares = share_devices(grid.samples, workers) if has_work else [{}]
-    elif (workers or 1) > 1:
-        raise UserError(
-            f"--workers={workers} is for the points of a sweep that take one process each, with no "
-            "standalone evaluators, and not on Windows. These run one after another."
-        )
-    else:
-        shares = [{}]
+    has_work = isinstance(grid, Search) or not all(map(is_finished, grid.samples))
+    can_share = has_work and all(map(fits_a_worker, grid.samples))
+    shares = share_devices(grid.samples, workers) if can_share else [{}]
     progress = Progress(grid.size, are_points_quiet=len(shares) > 1)
     queue = Queue(grid, progress, signals)
     with progress.shown(), concurrent.futures.ThreadPoolExecutor(len(shares)) as pool:
@@ -100,6 +94,15 @@ def work_through(grid: Grid, num_processes: int, workers: int | None, signals: l
             future.result()
     if grid.samples[0].point is not None and grid.outcomes:
         progress.say(progress.summary())
+
+
+def require_workers(runs: Sequence[Run], num_processes: int, workers: int | None) -> None:
+    """Refuses several workers for runs that cannot have them."""
+    if (workers or 1) > 1 and not all(_fits_a_worker(run, num_processes) for run in runs):
+        raise UserError(
+            f"--workers={workers} is for the points of a sweep that take one process each, with no "
+            "standalone evaluators, and not on Windows. These run one after another."
+        )
 
 
 def share_devices(runs: Sequence[Run], count: int | None) -> list[dict[str, str]]:
@@ -135,5 +138,6 @@ def _visible_gpus(env: dict[str, str]) -> list[str]:
     return [str(gpu).strip() for gpu in named][:count] if platform == "gpu" else []
 
 
-def _is_in_a_cluster(run: Run) -> bool:
-    return "KAULDRON_LITE_COORDINATOR" in run.env
+def _fits_a_worker(run: Run, num_processes: int) -> bool:
+    is_alone = num_processes == 1 and not run.watch and "KAULDRON_LITE_COORDINATOR" not in run.env
+    return is_alone and run.point is not None and os.name == "posix"

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import logging
 import os
 import shlex
 import sys
@@ -115,7 +116,26 @@ def plan(
 ) -> list[Run]:
     """A run for each point."""
     planner = Planner(cfg, overrides, resolve)
-    return list(map(planner, points_of(planner.file, sweeps) if sweeps else [None]))
+    runs = list(map(planner, points_of(planner.file, sweeps) if sweeps else [None]))
+    warn_of_equal_points(runs)
+    return runs
+
+
+def warn_of_equal_points(runs: Sequence[Run]) -> None:
+    """A flag or a later value can replace what a sweep has set, or the config that holds it."""
+    firsts: dict[str, str] = {}
+    for run in runs:
+        # What `ConfigArgs` chooses, such as a lambda, may not show in the config.
+        args = [x for x in (run.point or {}).items() if x[0].startswith("__args__.")]
+        name = run.workdir.name
+        if (first := firsts.setdefault(f"{args}{run.config.replace(name, '')}", name)) != name:
+            logging.getLogger(__name__).warning(
+                "The points %s and %s have the same config. Does another value, such as a --cfg "
+                "flag, replace what they set?",
+                first,
+                name,
+            )
+            return
 
 
 def unstarted_run(trainer: Trainer, point: Point | None) -> Run:

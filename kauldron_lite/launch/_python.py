@@ -5,13 +5,13 @@ import dataclasses
 import functools
 import os
 import traceback
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from typing import TYPE_CHECKING, Any
 
 from kauldron_lite import konfig
 from kauldron_lite._errors import UserError, brief, import_extra, located, require_kind
 from kauldron_lite.callbacks import Callback
-from kauldron_lite.launch._plan import Run, unstarted_run, watched_evaluators
+from kauldron_lite.launch._plan import Run, unstarted_run, warn_of_equal_points, watched_evaluators
 from kauldron_lite.launch._points import Grid, Outcome, Pruner, Queue
 from kauldron_lite.launch._progress import Progress
 from kauldron_lite.launch._ranges import read_range
@@ -30,16 +30,20 @@ def sweep(
     *,
     workdir: str | os.PathLike[str] | None = None,
 ) -> "DataFrame":
-    """Trains each point in this process, in a folder of its own. Finished points are only read.
+    """Trains a config once for each combination of values, and returns the results as a table.
+
+    The points train in this process, one after another, each in a folder of its own. A second
+    call only reads those that are finished. It needs the extra `notebook`.
 
     Args:
-        cfg: A config, which stays as it is, or its file as `FILE.py[:ARGS]`.
+        cfg: A config that is not yet resolved, which stays as it is, or `FILE.py[:ARGS]`.
         values: The values for each path, as in `{"aux.lr": [0.1, 0.01], "seed": range(3)}`, of
             which every combination is trained. Or a list of points, each a dict by path.
-        workdir: The sweep's folder. By default the config's, or for a file `runs/<its name>`.
+        workdir: The sweep's folder. `None` takes the config's, or for a file `runs/<its name>`.
 
     Returns:
-        One row a point: its values, `status`, `step`, each final metric, and `workdir`.
+        One row for each point: its values, `status`, `step`, each final metric, and `workdir`.
+        The metrics of a point that has failed are NaN.
     """
     import_extra("pandas", extra="notebook")
     planner = _Planner(cfg, workdir)
@@ -48,6 +52,7 @@ def sweep(
     else:
         axes = [_items("The points", values, are_points=True)]
     grid = Grid([planner(point) for point in combinations(axes)])
+    warn_of_equal_points(grid.samples)
     _train_all(grid)
     by_run = {outcome.run: outcome for outcome in grid.outcomes}
     return _table([by_run[run] for run in grid.samples])
@@ -63,17 +68,20 @@ def search(
     prune: bool = True,
     workdir: str | os.PathLike[str] | None = None,
 ) -> "DataFrame":
-    """Like `sweep`, but Optuna chooses the points. The same call, made again, carries on.
+    """Looks for the values that give the best metric, with Optuna choosing the points.
+
+    The points train as those of `sweep` do, and the same call, made again, carries on. It needs
+    the extras `notebook` and `search`.
 
     Args:
-        cfg: A config, or its file.
+        cfg: A config that is not yet resolved, or `FILE.py[:ARGS]`.
         ranges: For each path a list of choices, or "uniform(0, 0.5)", "log(1e-4, 1)", "int(1, 8)"
             or "logint(16, 1024)".
-        trials: How many points to try in all.
+        trials: How many points to try, over all calls.
         minimize: The metric whose final value decides, such as "eval/losses/total".
-        maximize: In its place, for one of which more is better.
+        maximize: In place of `minimize`, a metric of which more is better.
         prune: Whether to stop a point whose evaluations are worse than the median.
-        workdir: The search's folder.
+        workdir: The search's folder. `None` takes the config's, or for a file `runs/<its name>`.
 
     Returns:
         The table of `sweep`, with the best point first.
@@ -81,10 +89,7 @@ def search(
     import_extra("pandas", extra="notebook")
     require_kind("ranges", ranges, Mapping, "a dict such as {'aux.lr': 'log(1e-4, 1)'}")
     goal = Goal(trials=trials, minimize=minimize, maximize=maximize, prune=prune)
-    space = {
-        path: read_range(path, x if isinstance(x, str) else _items(path, x))
-        for path, x in ranges.items()
-    }
+    space = {path: read_range(path, _range_or_choices(path, x)) for path, x in ranges.items()}
     found = Search(_Planner(cfg, workdir), space, goal)
     with found.opened():
         _train_all(found)
@@ -124,6 +129,19 @@ class _Planner:
         trainer = konfig.resolve(cfg)
         require_kind("The config", trainer, Trainer, "a kd.train.Trainer(...)")
         return trainer
+
+
+def _range_or_choices(path: str, given: Any) -> str | list[Any]:
+    match given:
+        case str():
+            return given
+        case tuple((int() | float() as low, int() | float() as high)):
+            raise UserError(
+                f"{path}={given} could be a range or two choices. Write the text "
+                f"'uniform({low}, {high})' or 'log({low}, {high})', or the list [{low}, {high}]."
+            )
+    # A set of strings has another order in each process, and a resumed study would refuse that.
+    return _items(path, sorted(given, key=repr) if isinstance(given, Set) else given)
 
 
 def _items(place: str, given: Any, *, are_points: bool = False) -> list[Any]:

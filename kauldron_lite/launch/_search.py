@@ -20,7 +20,7 @@ from kauldron_lite import konfig
 from kauldron_lite._errors import UserError, import_extra, require_count, suggest
 from kauldron_lite._paths import is_remote
 from kauldron_lite.comparison import printable
-from kauldron_lite.launch._plan import Run
+from kauldron_lite.launch._plan import Run, warn_of_equal_points
 from kauldron_lite.launch._points import Grid, Outcome, Pruner
 from kauldron_lite.launch._ranges import Space
 from kauldron_lite.launch._sweep import MAX_POINTS, Point
@@ -80,6 +80,7 @@ class Search(Grid):
         columns = (itertools.islice(itertools.cycle(x.samples), count) for x in space.values())
         points = (dict(zip(space, row, strict=True)) for row in zip(*columns, strict=True))
         super().__init__([planner(point) for point in points])
+        warn_of_equal_points(self.samples)
         self.size, self.folder = goal.trials, self.samples[0].workdir.parent
         self._planner, self._space, self._goal = planner, space, goal
         self._trials: dict[Run, Any] = {}

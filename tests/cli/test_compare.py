@@ -167,6 +167,10 @@ KEEPS_LOWEST = {"checkpointer": kd.ckpts.Checkpointer(best_metric_path=NAME, bes
     [
         ({}, [], {}),  # A name alone decides nothing.
         (ACCURACY, [], {"max": 3}),
+        *(
+            ({"train_metrics": {"accuracy": getattr(kd.metrics, name)()}}, [], {"max": 3})
+            for name in ("TopKAccuracy", "F1", "Precision", "Recall")
+        ),
         (ACCURACY | {"evals": {"eval": {"metrics": {"accuracy": kd.metrics.Norm()}}}}, [], {}),
         (KEEPS_LOWEST, [], {"min": 1}),
         ({"checkpointer": kd.ckpts.Checkpointer(best_metric_path=NAME)}, [], {"max": 3}),
@@ -227,6 +231,16 @@ def test_one_row_a_run_with_the_best_first(capsys, monkeypatch):
     top = compare("s", "--sort=*/total:best", "--top=2")
     assert top["run"] == ["lr=1,seed=2", "lr=3,seed=0"]
     assert compare("s", "--max=*/total", "--top=1")["eval/losses/total:final"] == [8]
+    assert "The best is s/lr=1,seed=2" in capsys.readouterr().out.splitlines()[-2]
+
+
+def test_two_sweeps_of_one_config_keep_their_names(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "60")
+    for name in "before", "after":
+        for lr in 1, 2:
+            make_run(f"{name}/aux-lr={lr},seed=0", {"losses/total": [lr]}, aux={"lr": lr})
+    compare("before", "after")
+    assert "\nafter/aux-lr=2,seed=0" in capsys.readouterr().out
 
 
 def test_the_mean_deviation_and_count_over_seeds(capsys):

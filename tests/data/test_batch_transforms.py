@@ -13,6 +13,7 @@ import pytest
 from kauldron_lite import kd
 from kauldron_lite._errors import UserError
 from tests import toys
+from tests.faults import test_spikes as spikes
 
 RAW = np.arange(24, dtype=np.int32)
 
@@ -256,3 +257,26 @@ def test_transforms_in_the_wrong_place_are_refused():
         in_memory(transforms=[kd.data.augment.Normalize()])
     with pytest.raises(UserError, match="Set batch_transforms on the Mix"):
         kd.data.py.Mix([on_grain(batch_transforms=[jitter])], batch_size=8)
+
+
+def test_the_spike_guard_heals_as_if_the_data_had_come_transformed(tmp_path):
+    """Its trials need the transform too: without it a batch has no targets."""
+
+    def with_targets(batch, key):
+        noise = jax.random.randint(key, batch["clean"].shape, -8, 9) / 64
+        return {"x": batch["x"], "y": batch["clean"] + noise}
+
+    def heal(workdir, ds):
+        callbacks = spikes.sabotage(lambda x: x + 3)
+        state, _ = spikes.regression(workdir, callbacks=callbacks, train_ds=ds).train()
+        return state.params, spikes.record(workdir)
+
+    x = np.random.default_rng(0).normal(size=(500 * 16, 4)).astype(np.float32)
+    raw = {"x": x, "clean": x @ spikes.WEIGHTS[:, None]}
+    ds = toys.pipeline(raw, 16, seed=0, batch_transforms=[with_targets])
+    params, (refused, rewinds) = heal(tmp_path / "a", ds)
+    assert [rewind["by_guard"] for rewind in rewinds] == [True]
+    ready = jax.tree.map(lambda *parts: np.concatenate(parts), *ds.take(500))
+    expected, record = heal(tmp_path / "b", toys.pipeline(ready, 16))
+    assert (refused, rewinds) == record
+    toys.assert_close(params, expected)

@@ -31,6 +31,13 @@ def test_functions_and_lists_combine():
     assert len(set(names("*", "seed=[1, 2, 3]"))) == 6
 
 
+def test_a_flag_that_undoes_a_sweep_is_warned_of(caplog):
+    plan("", "__args__.noisy=[0, 1]"), plan("seed=[1, 11]")
+    assert not caplog.text
+    plan("", **{"**.lr": "0.1"})
+    assert "The points aux-lr=0.5 and aux-lr=0.25 have the same config" in caplog.text
+
+
 def test_a_name_depends_on_its_point_alone():
     assert names("aux.lr=[1, 0.25, 0.5]")[:0:-1] == names("")
     assert name_of({"a": 1, "b": "x y"}) == name_of({"b": "x y", "a": 1})
@@ -87,6 +94,8 @@ def test_the_printed_command_builds_the_point(capsys, monkeypatch):
         (["--cfg.workdir=None"], "needs a workdir"),
         (["--cfg.xm_job.minutes=1"], "xm_job.minutes must be"),
         (["--sweep", "--workers=2", "--num_processes=2"], "one process each"),
+        (["--sweep=optimizer", "--workers=2", "--slurm", "--points_per_job=2"], "one process each"),
+        (["--sweep", "--workers=2", "--slurm"], "Give --points_per_job as many"),
         (["--points_per_job=2"], "no effect without --slurm"),
         (["--slurm", "--points_per_job=2", "--cfg.xm_job.nodes=2"], "jobs of one node"),
         (["--trials=2"], "no effect without --search"),

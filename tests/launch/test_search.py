@@ -83,3 +83,8 @@ def test_a_study_is_for_one_launcher_and_one_search():
 def test_a_narrow_range_keeps_enough_digits():
     names = drive(search("aux.lr=uniform(0.2999, 0.29999)", trials=4))
     assert len(set(names)) == 4 and all(len(name) <= len("aux-lr=0.2999123") for name in names)
+
+
+def test_a_pair_of_numbers_is_neither_a_range_nor_choices():
+    with pytest.raises(UserError, match=r"'log\(0.1, 1\)', or the list \[0.1, 1\]"):
+        kd.launch.search(CFG, {"aux.lr": (0.1, 1)}, trials=2, minimize=LOSS)
