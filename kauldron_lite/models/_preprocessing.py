@@ -63,6 +63,7 @@ def pair(key: str, size: Any) -> tuple[int, int]:
 
 def _by_channel(key: str, value: Any, channels: int) -> np.ndarray:
     values = np.ravel(value)
-    if values.dtype.kind not in "iuf" or len(values) not in (1, channels):
+    is_finite = values.dtype.kind in "iuf" and np.isfinite(values).all()
+    if not is_finite or len(values) not in (1, channels):
         raise UserError(f"{key} must be one number or {channels}, not {brief(value)}.")
     return np.broadcast_to(values, channels)

@@ -31,15 +31,12 @@ PENDING = {
     #
     #
     #
-    "kd.data.augment",
-    #
     "kd.data.loaders",
     #
     #
     #
     "kd.inspect",
     #
-    "kd.launch",
     #
     "kd.metrics",
     #

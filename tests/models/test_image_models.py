@@ -225,6 +225,12 @@ def test_a_checkpoint_that_cannot_be_followed_is_refused_by_name(name, changes, 
         load(kd.nn.from_pretrained(with_json(name, tmp_path, **changes)))
 
 
+def test_a_mean_that_is_not_finite_is_refused(tmp_path):
+    source = with_json("vit", tmp_path, "preprocessor_config.json", image_mean=[0, np.inf, 0])
+    with pytest.raises(UserError, match=r"preprocessor_config\.json: image_mean must be"):
+        _ = kd.nn.from_pretrained(source).image_mean
+
+
 def test_the_config_names_the_classes_of_a_new_head():
     named = {"id2label": {0: "cat", 1: "dog"}}
     assert tiny("vit_encoder", num_classes=2, config=named).class_names == ("cat", "dog")

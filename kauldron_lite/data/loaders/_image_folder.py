@@ -26,7 +26,10 @@ _SUFFIXES = ".jpg .jpeg .jfif .png .bmp .gif .tif .tiff .webp .ppm .pgm"
 _LITTER = ("__macosx", "thumbs.db", "desktop.ini")
 _TRAINING, _HELD_OUT = "train|training", "test|testing|val|valid|validation|dev|eval"
 # Beside OSError, what Pillow's parsers raise for a damaged file.
-_DAMAGE = (ArithmeticError, LookupError, NotImplementedError, SyntaxError, TypeError, ValueError)
+_DAMAGE = (
+    *(ArithmeticError, LookupError, NotImplementedError, SyntaxError, TypeError, ValueError),
+    *(struct.error, Image.DecompressionBombError),
+)
 _TURNS = {  # By the orientation in a photo's EXIF.
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -169,8 +172,7 @@ class ImageFolder:
         return _Listing(root, names, labels)
 
     def _decode(self, path: pathlib.Path, brightest: dict[pathlib.Path, int]) -> np.ndarray:
-        damage = (*_DAMAGE, struct.error, Image.DecompressionBombError)
-        with reading(path, *damage), Image.open(path, formats=_FORMATS) as file:
+        with reading(path, *_DAMAGE), Image.open(path, formats=_FORMATS) as file:
             if (pixels := file.width * file.height) > self.max_pixels:
                 raise UserError(f"It has {pixels:,} pixels, past max_pixels={self.max_pixels:,}.")
             if file.mode == "F" or (file.mode == "I" and file.format != "PPM"):
@@ -216,8 +218,10 @@ def _warn_of_16_bits(root: pathlib.Path) -> None:
 def _upright(file: ImageFile.ImageFile) -> Image.Image:
     """Pillow's `exif_transpose` also writes the EXIF again, and fails at any odd tag in it."""
     file.load()  # This turns a TIFF, and takes its tag away.
-    turn = _TURNS.get(file.getexif().get(ExifTags.Base.Orientation, 1))
-    return file if turn is None else file.transpose(turn)
+    try:
+        return file.transpose(_TURNS[file.getexif()[ExifTags.Base.Orientation]])
+    except _DAMAGE:  # It is upright, or has no EXIF that can be read.
+        return file
 
 
 def _has_16_bit_colours(file: ImageFile.ImageFile) -> bool:

@@ -189,8 +189,9 @@ def test_a_photo_is_turned_as_pillow_turns_it(tmp_path, name, orientation):
     np.testing.assert_array_equal(ImageFolder(tmp_path, channels=1)[0]["image"][..., 0], expected)
 
 
-def test_an_odd_tag_does_not_spoil_a_photo(tmp_path):
-    """Its resolution is text, which Pillow reads and cannot write."""
+def test_odd_exif_does_not_spoil_a_photo(tmp_path):
+    """The first's resolution is text, which Pillow reads and cannot write."""
     tags = struct.pack(">HHIHH", 0x0112, 3, 1, 6, 0) + struct.pack(">HHI4s", 0x011A, 2, 3, b"72")
     save(tmp_path / "cat/a.jpg", exif=b"Exif\0\0MM\0*\0\0\0\x08\0\x02" + tags + bytes(4))
-    assert ImageFolder(tmp_path)()["image"].shape == (1, 4, 2, 3)
+    save(tmp_path / "cat/b.png", Image.new("RGB", (2, 4)), exif=b"Exif\0\0garbage!")
+    assert ImageFolder(tmp_path)()["image"].shape == (2, 4, 2, 3)
