@@ -94,7 +94,10 @@ def describe_rewind(rewind: Any) -> str:
     """A sentence or two about a `Rewind`."""
     words = f"Rewound from step {rewind.from_step} to step {rewind.step}"
     if count := rewind.skip_batches:
-        words += f", passing over batches {rewind.first_batch} to {rewind.first_batch + count - 1}"
+        first, last = rewind.first_batch, rewind.first_batch + count - 1
+        words += ", passing over " + (
+            f"batches {first} to {last}" if count > 1 else f"batch {first}"
+        )
     return f"{words}. {rewind.reason}"
 
 
