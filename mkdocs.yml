@@ -56,6 +56,18 @@ plugins:
             docstring_options: {warn_missing_types: false}
 
 nav:
+  - Start:
+      - index.md
+      - tutorials/first-run.md
+      - concepts.md
+      - tutorials/own-model.md
+      - tutorials/language-model.md
+      - tutorials/image-model.md
+      - tutorials/sweep.md
+      - tutorials/went-wrong.md
+      - coming-from.md
+      - glossary.md
+  - Recipes: recipes.md
   - Guides:
       - Basics:
           - training.md
@@ -125,6 +137,7 @@ nav:
       - reference/contrib.md
       - reference/compat.md
   - About:
+      - upgrading.md
       - from-kauldron.md
       - performance.md
       - reliability.md

@@ -45,6 +45,11 @@ def readme(page, monkeypatch):
     assert toys.rows(pathlib.Path("runs/my_config"), "eval")[-1]["metrics/accuracy"] > 0.9
 
 
+def concepts(page, monkeypatch):
+    pages.save_files(pages.DOCS / "tutorials/first-run.md")
+    yield
+
+
 def chat(page, monkeypatch):
     """A folder with the model's name stands in for the Hub."""
     chats.save_tokenizer(pathlib.Path(chats.SMOLLM2))

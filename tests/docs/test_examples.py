@@ -1,11 +1,10 @@
 """Every Python block of the manual runs: top to bottom, in one module for each page.
 
 A page that takes something for granted, such as a `cfg` or a file, gets it in `setups.py`.
-A comment after a `print` is what it prints, unless it is a sentence and ends in a period.
+The tutorials and the recipes mix Python with commands, so `test_tutorials.py` runs those.
 """
 
 import contextlib
-import re
 import sys
 import types
 
@@ -15,6 +14,8 @@ import pytest
 from kauldron_lite import kd, konfig
 from tests.data.py.test_downloads import mnist, publish, server  # noqa: F401
 from tests.docs import pages, setups
+
+PAGES = [page for page in pages.ALL if page not in (*pages.TUTORIALS, pages.RECIPES)]
 
 
 def build_what_it_configures(module, code):
@@ -30,7 +31,7 @@ def build_what_it_configures(module, code):
 
 
 @pytest.mark.usefixtures("mnist")
-@pages.each(page for page in pages.ALL if pages.blocks(page, "python"))
+@pages.each(page for page in PAGES if pages.blocks(page, "python"))
 def test_the_examples_run(page, monkeypatch, capsys):
     if page.stem != "sharding":  # Programs for one device compile faster.
         one_device = jax.devices()[:1]
@@ -40,8 +41,5 @@ def test_the_examples_run(page, monkeypatch, capsys):
     setup = getattr(setups, page.stem.lower().replace("-", "_"), setups.nothing)
     with contextlib.contextmanager(setup)(module, monkeypatch):
         for lines_above, code in pages.blocks(page, "python"):
-            exec(compile("\n" * lines_above + code, page, "exec"), vars(module))
-            printed = capsys.readouterr().out
-            for promised in re.findall(r"^ *print\(.*\) +# (.*[^.\n])$", code, re.MULTILINE):
-                assert promised in printed
+            pages.run(page, lines_above, code, vars(module), capsys)
             build_what_it_configures(module, code)

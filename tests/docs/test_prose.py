@@ -39,19 +39,12 @@ def parse(monkeypatch):
 
 
 def commands(page):
-    """The arguments of each `kauldron-lite` in a shell block."""
-    for _, script in pages.blocks(page, *SHELLS):
-        for line in script.replace("\\\n", " ").splitlines():
-            words = shlex.shlex(line, posix=True, punctuation_chars=True)
-            words.whitespace_split = True
-            if "kauldron-lite" in (words := [*words, ";"]):
-                words = words[words.index("kauldron-lite") + 1 :]
-                yield words[: min(i for i, word in enumerate(words) if word[0] in "&|;<>")]
+    return [x for _, script in pages.blocks(page, *SHELLS) for x in pages.commands(script)]
 
 
-@pages.each(page for page in pages.ALL if any(commands(page)))
+@pages.each(page for page in pages.ALL if commands(page))
 def test_the_commands_are_accepted(page, parse):
-    if page.stem == "images":
+    if page.stem in ("README", "images"):
         setups.photos_and_models(teacher="tuned")
     for arguments in commands(page):
         args = parse(arguments)
@@ -132,5 +125,8 @@ def test_the_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     listed = " ".join(row[0][1] for row in pages.rows(pages.README) if row[0][0] == "Page")
-    names = [pages.name(page) for page in pages.ALL[1:] if page.parent.name != "reference"]
-    assert [name for name in names if f"(docs/{name}.md)" not in listed] == []
+    assert [x.name for x in pages.DOCS.glob("*.md") if f"(docs/{x.name})" not in listed] == []
+
+
+def test_the_index_lists_every_tutorial():
+    assert {path for path, _ in links(pages.DOCS / "index.md")} >= set(pages.TUTORIALS)
