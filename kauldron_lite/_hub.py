@@ -40,8 +40,8 @@ def fetch(source: Source, patterns: Sequence[str], revision: str | None = None) 
     except Exception as error:  # Those of its HTTP client have no base in common with its own.
         reason = " ".join(str(error).split())
         raise UserError(
-            f"{source!r} is no folder, and cannot be fetched from the Hugging Face Hub. Check the "
-            f"name and the network; a private model needs `hf auth login`.\n  {reason:.300}"
+            f"{source!r} is not a folder and cannot be fetched from the Hugging Face Hub. Check "
+            f"the name and the network; a private model needs `hf auth login`.\n  {reason:.300}"
         ) from error
     return pathlib.Path(found)
 
@@ -81,5 +81,5 @@ def read_json(path: pathlib.Path) -> dict[str, Any]:
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot read {path}: {error}") from None
     if not isinstance(content, dict):
-        raise UserError(f"{path} holds no JSON object.")
+        raise UserError(f"{path} is not a JSON object.")
     return content

@@ -95,9 +95,7 @@ def describe_rewind(rewind: Any) -> str:
     words = f"Rewound from step {rewind.from_step} to step {rewind.step}"
     if count := rewind.skip_batches:
         first, last = rewind.first_batch, rewind.first_batch + count - 1
-        words += ", passing over " + (
-            f"batches {first} to {last}" if count > 1 else f"batch {first}"
-        )
+        words += ", skipping " + (f"batches {first} to {last}" if count > 1 else f"batch {first}")
     return f"{words}. {rewind.reason}"
 
 

@@ -96,4 +96,4 @@ def test_a_state_without_values_can_be_shown(kind):
         trainer.trainstep.step(state, next(iter(trainer.train_ds)))
     for text in show(state):
         assert "params: 1 value in 1 array" in text
-        assert ("used up by a step" in text) == (kind == "donated")
+        assert ("donated to a step" in text) == (kind == "donated")

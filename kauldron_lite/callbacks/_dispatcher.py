@@ -124,7 +124,7 @@ class Dispatcher:
         """Hands each callback what it saved. A rewind resets one that had saved nothing by then."""
         for name, state in ({**self._first_states, **states} if is_rewind else states).items():
             if name not in self._callbacks:
-                _log.warning("The checkpoint has the progress of a callback %r that is gone.", name)
+                _log.warning("The checkpoint has the state of a removed callback, %r.", name)
                 continue
             with located(f"callbacks.{name}.load_state_dict"):
                 self._callbacks[name].load_state_dict(_tagged_json.decode(state))

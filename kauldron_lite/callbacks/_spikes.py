@@ -281,15 +281,15 @@ class _Policy(Guard):
         """Rewinds if the weights have become worse at batches that they were good at."""
         has_tried = past.rewinds and past.rewinds[-1].by_guard and past.earliest_step() is not None
         if not (marks := self._reachable(past) or (self.memory.marks if has_tried else [])):
-            why = "There is no checkpoint to go back to"
+            why = "There is no checkpoint to rewind to"
         elif has_tried and self._began_high(past.rewinds[-1].step, marks[-1], column, level):
-            why = "The weights that it went back to did no better on these batches"
+            why = "The restored weights did no better on these batches"
         else:
             mark, why = marks[-1], "The weights do as well as before on earlier batches"
             again = past.measure(mark.step, mark.cursor, _PROBES)[:, column]
             if not is_nearer(median(again), mark.levels[column], level):
                 return self._rewind(step, trouble, past, UserError)
-        _log.warning("%s. %s, so SpikeGuard takes this for the new level.", trouble, why)
+        _log.warning("%s. %s, so SpikeGuard accepts this as the new level.", trouble, why)
         memory = self.memory
         if refused is not None:
             memory.window = np.concatenate([memory.window, refused[-_WINDOW // 2 :]])[-_WINDOW:]
@@ -327,7 +327,7 @@ class _Policy(Guard):
                 "rewind to a checkpoint before that step, and launch again."
             )
         else:
-            advice = "SpikeGuard has no checkpoint from a healthy stretch to go back to."
+            advice = "SpikeGuard has no checkpoint from a healthy period to rewind to."
         message = f"{trouble}. {advice} trainer.replay({step}) shows the update."
         raise NonFiniteError(message, step) if error is NonFiniteError else error(message)
 

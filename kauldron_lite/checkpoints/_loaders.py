@@ -52,7 +52,7 @@ class MultiTransform(_Chain):
     def __init__(self, **transforms: InitTransform) -> None:
         for name, transform in transforms.items():
             if not isinstance(transform, InitTransform):
-                raise UserError(f"MultiTransform's {name} is no InitTransform, but {transform!r}.")
+                raise UserError(f"MultiTransform's {name} is not an InitTransform: {transform!r}.")
         super().__init__(transforms=transforms)
 
 
@@ -149,7 +149,7 @@ class PartialKauldronLoader(InitTransform):
         _leaves.require_fit(
             {ours.get(rest, name): checkpoint.leaves[name] for rest, name in theirs.items()},
             {name: leaves[name] for name in ours.values()},
-            f"Cannot load {new} from {old} of {checkpoint.path}. To leave leaves out, use "
+            f"Cannot load {new} from {old} of {checkpoint.path}. To skip some arrays, use "
             "ignore_model_keys and ignore_restored_keys.",
         )
         return sources

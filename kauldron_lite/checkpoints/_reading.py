@@ -90,7 +90,7 @@ class Checkpoint:
         store, step = self._store, self._step
         if store.is_kauldrons(step):
             return CheckpointError(
-                f"Kauldron wrote {self.path}. To carry on from it, train in a new workdir with "
+                f"Kauldron wrote {self.path}. To continue from it, train in a new workdir with "
                 "init_transform=kd.ckpts.PartialKauldronLoader(workdir=...)."
             )
         if not isinstance(error, PermissionError) and (

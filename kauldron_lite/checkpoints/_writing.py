@@ -80,7 +80,7 @@ class Save:
         try:
             for index in range(jax.process_count()):
                 if self._error or not self._receipt(index).exists():
-                    raise CheckpointError(f"process {index} could not write its share")
+                    raise CheckpointError(f"process {index} could not write its shards")
                 self._receipt(index).unlink()
             _orbax.finalize(self._folder)
             self.store.commit(self._folder, self._manifest)

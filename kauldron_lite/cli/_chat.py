@@ -54,7 +54,7 @@ def chat(args: argparse.Namespace) -> None:
         except UserError as error:
             if messages is start or not sys.stdin.isatty():
                 raise
-            print(f"error: {error} An empty line starts anew.", file=sys.stderr)
+            print(f"error: {error} An empty line starts a new conversation.", file=sys.stderr)
             continue
         print(answer, flush=True)
         messages = [*asked, {"role": "assistant", "content": answer}]

@@ -44,7 +44,7 @@ def add_commands(commands: Any) -> None:
         type=_seconds,
         default=3600.0,
         metavar="SECONDS",
-        help="how long to wait for the trainer; inf waits for ever (default: 3600)",
+        help="how long to wait for the trainer; inf waits forever (default: 3600)",
     )
 
     add_launch_flags(add("launch", launch))

@@ -40,7 +40,7 @@ def add_launch_flags(parser: argparse.ArgumentParser) -> None:
     add("--slurm_logs", default="runs/slurm", metavar="FOLDER", help="default: runs/slurm")
     add("--points_per_job", type=int, metavar="N", help="on Slurm (default: 1)")
     add("--dry_run", action="store_true", help="print the plan, and start nothing")
-    add = parser.add_argument_group("a search, in the place of a sweep").add_argument
+    add = parser.add_argument_group("a search instead of a sweep").add_argument
     add(
         "--search",
         action="append",
@@ -51,7 +51,7 @@ def add_launch_flags(parser: argparse.ArgumentParser) -> None:
     add("--trials", type=int, metavar="N", help="how many points to try, over all launches")
     add("--min", metavar="METRIC", help="what to minimise, such as eval/losses/total")
     add("--max", metavar="METRIC", help="or what to maximise")
-    add("--no_pruning", action="store_true", help="train poor points to their end too")
+    add("--no_pruning", action="store_true", help="do not stop poor points early")
 
 
 def launch(args: argparse.Namespace) -> int | None:
@@ -95,6 +95,6 @@ def _require_sense(args: argparse.Namespace) -> None:
     if args.search and args.sweep:
         raise UserError("Give --search or --sweep, not both. A search takes lists of choices too.")
     if args.search and args.slurm:
-        raise UserError("A search runs on one machine. Give this command to sbatch, less --slurm.")
+        raise UserError("A search runs on one machine. Use sbatch to run it, without --slurm.")
     if args.search and not (args.trials and bool(args.min) != bool(args.max)):
         raise UserError("A search needs --trials=N, and either --min=METRIC or --max=METRIC.")

@@ -10,7 +10,7 @@ def add_rewind_flags(parser: argparse.ArgumentParser) -> None:
     """Declares the flags of `rewind`."""
     add_config_flags(parser)
     add = parser.add_argument
-    add("--step", type=int, required=True, metavar="N", help="the checkpoint to go back to")
+    add("--step", type=int, required=True, metavar="N", help="the checkpoint to rewind to")
     add("--skip_batches", type=int, default=0, metavar="N", help="batches to skip from there")
 
 

@@ -71,7 +71,7 @@ def read_status(workdir: epath.Path) -> tuple[str, int | None, str]:
     if state == "running" and status["host"] == socket.gethostname():
         return "running" if runs_here(status) else "killed", step, ""
     if state == "running" and silence > _SECONDS_OF_SILENCE:
-        return "silent", step, f"No word from {status['host']} for {silence / 60:.0f} minutes."
+        return "silent", step, f"No heartbeat from {status['host']} for {silence / 60:.0f} minutes."
     return state, step, ""
 
 

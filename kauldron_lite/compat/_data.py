@@ -59,7 +59,7 @@ class Tfds(data.py.Tfds):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.checkpoint is False:
-            raise UserError("A resume always goes on in the data. Leave out checkpoint=False.")
+            raise UserError("The data's position is always saved. Remove checkpoint=False.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

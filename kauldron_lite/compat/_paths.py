@@ -122,7 +122,7 @@ def explain_absence(dotted: str) -> str:
     if equivalent := _EQUIVALENTS.get(f"{_path_of(module)}.{name}".lstrip(".")):
         advice = f"Use {equivalent}."
     elif name in names_in(module):
-        advice = f"It is no module: write `from {module} import {name}`."
+        advice = f"It is not a module: write `from {module} import {name}`."
     elif name.islower() and _path_of(module) in _PACKAGES:
         advice = f"If it is a module, take its names from {module}. Else there is no equivalent."
     else:

@@ -80,7 +80,7 @@ def check_classes(
             problem += f" So {now[odd[0]]!r} is new."
         if moved and is_read(field, keys) and not _may_renumber(ds, field.partition("/")[0]):
             raise UserError(f"{problem} {remedy}")
-        logging.getLogger(__name__).warning("%s Is that meant? %s", problem, remedy)
+        logging.getLogger(__name__).warning("%s Is that intended? %s", problem, remedy)
 
 
 def _name(value: Any) -> str:

@@ -50,8 +50,8 @@ class _Reader:
             current = self.open()
             if (first := next(current.batches, None)) is None:
                 raise UserError(
-                    "IterablePipeline.source yields no batch. Is it empty, or does it hand out an "
-                    "iterator that is used up?"
+                    "IterablePipeline.source yields no batch. Is it empty, or does it return "
+                    "an exhausted iterator?"
                 )
             self.spec = self.spec or with_rows(as_batch(first), lambda n: n * jax.process_count())
             self._waiting = current, first

@@ -155,13 +155,13 @@ class Stream:
         elif skips:
             raise UserError(
                 f"{change}. This {type(self.ds).__name__} can only skip whole batches, so it "
-                "cannot go on at the next unseen example. Go back to that batch size (to save "
-                "memory, set num_microbatches), or use a new workdir and take the weights along "
+                "cannot resume at the next unseen example. Go back to that batch size (to save "
+                "memory, set num_microbatches), or use a new workdir and load the weights "
                 "with kd.ckpts.PartialKauldronLoader."
             )
         elif cursor.state is not None and not self.ds._state_counts_examples:
             _log.warning(
-                "%s. It goes on from its own saved state, which is the next unseen example only "
+                "%s. It resumes from its own saved state, which is the next unseen example only "
                 "if that state counts examples, not batches.",
                 change,
             )

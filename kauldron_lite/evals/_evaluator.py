@@ -57,7 +57,7 @@ from kauldron_lite.writers import require_writable
 _MAX_UNKNOWN_BATCHES = 10_000  # Data of unknown length that goes past this is taken for endless.
 _READING_SECONDS = 2  # For a look, before training, at data that does not tell its size.
 _DISPATCHES_IN_FLIGHT = 4
-_EMPTY = "The data to evaluate is empty. Is it an iterator that has been used up?"
+_EMPTY = "The data to evaluate is empty. Is it an exhausted iterator?"
 
 # Told of each batch: its number, the batch, its scalars, and a function from keys to their values.
 Observer = Callable[[int, Any, dict[str, float], Callable[[Sequence[str]], dict[str, Any]]], None]

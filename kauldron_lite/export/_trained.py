@@ -155,7 +155,7 @@ class TrainedModel:
             results.append(jax.device_get(found))
             _require_rows(results[-1], like=results[0], batch=batch)
         if not results:
-            raise UserError("The data is empty. Is it an iterator that has been used up?")
+            raise UserError("The data is empty. Is it an exhausted iterator?")
         joined = jax.tree.map(lambda *parts: np.concatenate(parts), *results)
         return {key: joined[key] for key in keys}
 

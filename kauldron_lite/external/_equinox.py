@@ -40,7 +40,7 @@ class EquinoxStyle(Style):
         if held is None:
             raise UserError(
                 f"ExternalModule.state is not the state of this {type(model).__name__}, or a call "
-                "has used it up. Give the one that came with the model, or the newest."
+                "has consumed it. Give the one that came with the model, or the newest."
             )
         self._model = held
         self._leaves = _leaves_of(self._model)

@@ -41,7 +41,7 @@ class Hook:
             re.compile(self.layers)
         except (re.error, TypeError) as error:
             raise UserError(
-                f"Hook.layers {self.layers!r} is no regular expression: {error}. "
+                f"Hook.layers {self.layers!r} is not a valid regular expression: {error}. "
                 "To match anything, write '.*'."
             ) from None
         if self.direction not in _DIRECTIONS:

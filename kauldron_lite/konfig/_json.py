@@ -90,7 +90,7 @@ def from_loaded(tree: Any, *, new_config: Callable[..., Any], new_name: Callable
         return cfg
     except (ValueError, TypeError, KeyError) as error:
         raise UserError(
-            f"This dict has the marks of `to_json`, but is no config: {error}"
+            f"This dict has the keys of `to_json`, but is not a config: {error}"
         ) from None
 
 

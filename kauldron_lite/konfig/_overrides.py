@@ -48,7 +48,7 @@ def read_value(value: Any, old: Any, callee: Any, key: Any, path: _Path) -> Any:
         if typing.get_origin(hint) is typing.Literal and value not in (
             choices := typing.get_args(hint)
         ):
-            raise UserError(f"{value!r} is no choice. {suggest(value, choices)}")
+            raise UserError(f"{value!r} is not a valid choice. {suggest(value, choices)}")
     return value
 
 

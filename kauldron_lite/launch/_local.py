@@ -103,7 +103,7 @@ def _beside_the_trainer(env: dict[str, str]) -> dict[str, str]:
     """The variables of a watcher, which must leave the trainer its accelerator."""
     if not takes_tpu(env):  # By default JAX would claim most of a GPU's memory.
         return {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} | env
-    print("Only one process can use a TPU, so the watcher evaluates on the CPU.", flush=True)
+    print("Only one process can use a TPU, so the evaluation job runs on the CPU.", flush=True)
     as_many = {"JAX_NUM_CPU_DEVICES": str(count_tpu_chips() or 1)}  # For the config's mesh.
     return as_many | env | {"JAX_PLATFORMS": "cpu"}
 

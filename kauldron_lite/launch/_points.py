@@ -119,7 +119,7 @@ class Queue:
             if old_end and old_end == _end_of(run) and _has_changed(run):
                 self._progress.say(
                     f"Warning: {run.workdir} had finished with another config, and its results "
-                    "are still those. To train it afresh, choose another workdir."
+                    "are still those. To train it from scratch, choose another workdir."
                 )
             return _read_outcome(run)
         if run.point is not None and not self._signals:

@@ -131,7 +131,7 @@ def _be_job(runs: Sequence[Run], num_processes: int, workers: int | None = None)
         if me.node or _call("squeue", "--noheader", "--format=%T", "-j", me.job_id) != "RUNNING":
             return
         if int(os.environ.get("SLURM_RESTART_COUNT", 0)) >= runs[0].job.max_requeues:
-            raise SystemExit("The job has used up xm_job.max_requeues. Launch again to carry on.")
+            raise SystemExit("The job has used up xm_job.max_requeues. Launch again to resume.")
         _call("scontrol", "requeue", me.job_id)
 
 

@@ -52,7 +52,7 @@ class Worker:
         self.close()
         if (status := process.returncode) < 0:
             return f"Its worker was killed by {signal.Signals(-status).name}."
-        return f"Its worker ended with status {status}."
+        return f"Its worker exited with status {status}."
 
     def close(self) -> None:
         """Returns once the process has ended and given its devices back."""

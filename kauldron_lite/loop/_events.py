@@ -109,7 +109,7 @@ class Events:
 
     def request_rewind(self, step: int | None, skip_batches: int) -> None:
         if self.is_over:
-            raise UserError("Training has ended. To go back now, call trainer.rewind(step).")
+            raise UserError("Training has ended. To rewind now, call trainer.rewind(step).")
         Stream(self._job.train_ds, self._job.batch_spec).require_rereading()
         step, reason = LATEST if step is None else int(step), f"callbacks.{self._speaker} asked."
         self.wish = Rewind(step, int(skip_batches), reason, from_step=self.progress.step)

@@ -189,7 +189,7 @@ class _Launch:
         if self.reason == "interrupted":
             saved = " and saved" if step == run.job.checkpointer.latest_step else ""
             by = f" by {pauser}" if (pauser := run.events.who_asked(Request.PAUSE)) else ""
-            return f"Interrupted{saved} at step {step}{by}. Train again to carry on."
+            return f"Interrupted{saved} at step {step}{by}. Train again to resume."
         if step == self._resumed_at and not run.has_rewound:
             done = f"stopped by {stopper}" if self.reason == "stopped" and stopper else self.reason
             words = f"This run is already {done}, at step {step}. Nothing was trained."

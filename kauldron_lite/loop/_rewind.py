@@ -57,7 +57,7 @@ def rewind_workdir(job: Job, workdir: Workdir, record: Record, rewind: Rewind) -
 
 def rewind_by_hand(job: Job, step: int | None, skip_batches: int) -> None:
     """Rewinds a workdir that no trainer holds."""
-    wish = Rewind(LATEST if step is None else step, skip_batches, "It was asked for by hand.")
+    wish = Rewind(LATEST if step is None else step, skip_batches, "It was requested manually.")
     require_count("The step to rewind to", step or 0, least=0)
     require_count("skip_batches", skip_batches, least=0)
     with contextlib.ExitStack() as stack:
@@ -100,7 +100,7 @@ def resolve_wish(
         and record.rewinds[-_MOST_REPEATS:] == (rewind,) * _MOST_REPEATS
     ):
         raise UserError(
-            f"The run has gone back from step {rewind.from_step} to step {checkpoint} "
+            f"The run has been rewound from step {rewind.from_step} to step {checkpoint} "
             f"{_MOST_REPEATS} times in a row, and repeats itself. Callbacks get their old state "
             "back, so read ctx.rewinds to tell what has been tried."
         )

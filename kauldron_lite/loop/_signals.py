@@ -75,5 +75,5 @@ class Interrupts:
         self._is_fed_up = False
         if self.signal and number == signal.SIGINT:
             self.is_urgent = True
-            raise KeyboardInterrupt("Stopped at once. Train again to carry on.")
+            raise KeyboardInterrupt("Stopped at once. Train again to resume.")
         self.signal = self.signal or number

@@ -95,8 +95,8 @@ def _require_same_data(job: Job, snapshot: Snapshot) -> Snapshot:
     if then is not None and now is not None and then != now:
         raise UserError(
             f"train_ds has {now} examples, but had {then} up to step {snapshot.progress.step}, so "
-            "the run cannot go on in the same order. Use a new workdir, and take the weights "
-            "along with kd.ckpts.PartialKauldronLoader."
+            "the run cannot resume in the same order. Use a new workdir, and load the "
+            "weights with kd.ckpts.PartialKauldronLoader."
         )
     return snapshot
 

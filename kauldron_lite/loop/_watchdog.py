@@ -157,7 +157,7 @@ class Watchdog:
         return activity if activity.startswith("evals.") else _AWAITED.get(activity, _DEVICE)
 
     def _complain(self, awaited: str, still: float) -> None:
-        self.complaint = f"Nothing has moved for {still:.0f} s: the run is waiting for {awaited}."
+        self.complaint = f"No progress for {still:.0f} s: the run is waiting for {awaited}."
         names = {thread.ident: thread.name for thread in threading.enumerate()}
         stacks = (
             f"\nThread {names.get(ident, ident)}:\n{''.join(traceback.format_stack(frame))}"
@@ -183,7 +183,7 @@ class Watchdog:
         self._leave_note(None)
         if self.complaint is not None:
             self.complaint = None
-            _log.info("The run is moving again.")
+            _log.info("The run is making progress again.")
             with contextlib.suppress(UserError):
                 self._write_status("running")
 
@@ -191,7 +191,7 @@ class Watchdog:
         """The watched thread may be in a call that nothing can interrupt, so the process exits."""
         if self._saving:
             self._saving.join(_LAST_SAVE_SECONDS)
-        self.complaint = f"Nothing has moved for {still:.0f} s: the run is waiting for {awaited}."
+        self.complaint = f"No progress for {still:.0f} s: the run is waiting for {awaited}."
         with contextlib.suppress(UserError):
             self._write_status("stalled")
         print(f"error: {self.complaint} It ends now.", file=sys.stderr, flush=True)
@@ -217,7 +217,7 @@ class Watchdog:
 def _culprits(notes: list[str | None]) -> str:
     """The processes that wait for something else than the others, or give no sign of life."""
     return " and ".join(
-        f"process {index}, which " + (f"is waiting for {note}" if note else "gives no sign of life")
+        f"process {index}, which " + (f"is waiting for {note}" if note else "does not respond")
         for index, note in enumerate(notes)
         if note not in (_PROCESS, _DEVICE)
     )

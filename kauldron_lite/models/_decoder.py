@@ -142,7 +142,7 @@ class Decoder(HubModel):
             raise UserError(f"{name} takes integers [batch, length], not {shape}.")
         if segment_ids is not None and segment_ids.shape != tokens.shape:
             shapes = f"{list(segment_ids.shape)}, and its tokens {list(tokens.shape)}"
-            raise UserError(f"The segment_ids of {name} are {shapes}. They must be alike.")
+            raise UserError(f"The segment_ids of {name} are {shapes}. They must match.")
         if segment_ids is not None and cache_size:
             raise UserError("A cache holds one text a row, so it takes no segment_ids.")
         if arch.is_gpt2 and (length := max(tokens.shape[-1], cache_size)) > arch.max_positions:

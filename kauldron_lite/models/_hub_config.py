@@ -60,7 +60,7 @@ def with_changes(given: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[s
         if key not in known:
             raise UserError(f"There is no {key!r} to change. {suggest(key, known)}")
         if changes[key] is not None and config.get(newer := _OVERRULED_BY.get(key, "")):
-            raise UserError(f"Its {newer} would overrule {key}. Change that instead.")
+            raise UserError(f"Its {newer} would override {key}. Change that instead.")
     return config
 
 
@@ -99,7 +99,7 @@ def with_defaults(given: Mapping[str, Any]) -> Any:
         if is_ignored:
             why = "asks for remote code, which is never run" * (key == "auto_map")
             raise UserError(
-                f"{key}={brief(value)} {why or 'is not supported'}. To go on without it, pass "
+                f"{key}={brief(value)} {why or 'is not supported'}. To load it anyway, pass "
                 f"config={{{key!r}: {_FIXED.get(key)}}}."
             )
     used = {key: x for key, x in given.items() if key in known and not _HARMLESS.fullmatch(key)}

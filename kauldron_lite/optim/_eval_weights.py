@@ -92,6 +92,6 @@ def _chosen(holders: list[Any], params: Params) -> Params:
         except (ValueError, AttributeError, TypeError) as error:
             raise UserError(
                 f"The weights to evaluate are in the optimizer's {type(node).__name__}, but not in "
-                "the model's form. Take away what reshapes them, such as optax.flatten."
+                "the model's structure. Take away what reshapes them, such as optax.flatten."
             ) from error
     return params

@@ -112,12 +112,12 @@ def _why_not(missing: set[str], unknown: set[str], tried: list[set[str]]) -> str
         )
     if missing and missing <= tried[-1]:
         return (
-            f"A part of the optimizer needs {listed(missing)}, which what wraps it does not pass "
+            f"A part of the optimizer needs {listed(missing)}, which its wrapper does not pass "
             "on. lookahead and sam never do, nor does MultiSteps inside optax.chain."
         )
     return (
-        f"One part of the optimizer needs {listed(missing | unknown)}, which another refuses. "
-        "kd.optim.named_chain keeps from a part what its signature lacks."
+        f"One part of the optimizer needs {listed(missing | unknown)}, which another rejects. "
+        "kd.optim.named_chain passes each part only what it accepts."
     )
 
 

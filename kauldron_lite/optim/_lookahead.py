@@ -18,7 +18,7 @@ from kauldron_lite._types import Params, PyTree
 from kauldron_lite.optim._states import states_in
 
 _MISPLACED = (
-    "optax.lookahead changes the form of the weights, which the rest of this optimizer cannot "
+    "optax.lookahead changes the structure of the weights, which the rest of this optimizer cannot "
     "take. Put it outermost, or directly in kd.optim.named_chain or kd.optim.partial_updates."
 )
 

@@ -35,7 +35,7 @@ def _title(state: Any) -> str:
     name, step = type(state).__name__, state.step
     is_array = isinstance(step, jax.Array) and not isinstance(step, jax.core.Tracer)
     if is_array and step.is_deleted():
-        return f"{name}, used up by a step"
+        return f"{name}, donated to a step"
     return f"{name} at step {step}" if is_array or isinstance(step, int) else name
 
 

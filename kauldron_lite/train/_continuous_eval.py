@@ -83,7 +83,7 @@ class _Task:
         self._starts_seen, is_void = len(starts), step < self.done
         self._note_done(step)
         if is_void:
-            _log.info("Training went back, so %s drops its later results.", self.evaluator.name)
+            _log.info("Training was rewound, so %s drops its later results.", self.evaluator.name)
             self.evaluator.writer.rewind(step)
 
     def wants(self, step: int, last_step: int) -> bool:
@@ -93,7 +93,7 @@ class _Task:
         name = self.evaluator.name
         missed = ", ".join(str(other) for other in saved_steps if self.done < other < step)
         if missed and not self._only_last:
-            _log.warning("%s missed step %s: gone before it could be read.", name, missed)
+            _log.warning("%s missed step %s: deleted before it could be read.", name, missed)
         with located(f"evals.{name}"):
             result = self.evaluator.evaluate(state, step)
         self.evaluator.writer.flush()
@@ -213,6 +213,6 @@ class ContinuousEvaluator:
             f"was last {status['state']!r} at step {status['step']}" if status else "never started"
         )
         return (
-            f"The trainer of {self._run.path} {fate}, and has given no sign of life for "
-            f"{timeout:g} seconds. Start this job again to carry on."
+            f"The trainer of {self._run.path} {fate}, and has sent no heartbeat for "
+            f"{timeout:g} seconds. Start this job again to resume."
         )

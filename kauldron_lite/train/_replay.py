@@ -102,5 +102,5 @@ def _compare(step: int, ours: Mapping[int, float], logged: Mapping[int, float]) 
         ), True
     words = f"The loss matches the logged one{' within rounding' * bool(unequal)}"
     if (last := shared[-1]) < step:
-        return f"{words} at step {last}. No later row checks the updates after that.", False
-    return f"{words}{f' at step {last}, the next with a row' * (last > step)}.", False
+        return f"{words} at step {last}. No later loss was logged to check against.", False
+    return f"{words}{f' at step {last}, the next that was logged' * (last > step)}.", False

@@ -198,7 +198,7 @@ class Trainer(Experiment):
         Args:
             names: The standalone evaluators to run. None takes all.
             timeout: Fails after this many seconds without a sign of life from the trainer. None
-                waits for ever.
+                waits forever.
 
         Returns:
             The last result of each evaluator that had something to do.

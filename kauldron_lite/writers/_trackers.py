@@ -70,7 +70,7 @@ class _Session:
         if not self._has_warned:
             self._has_warned = True
             name = type(self.writer).__name__
-            _log.warning("%s is losing rows. Training is not affected. %s", name, problem)
+            _log.warning("%s is dropping metrics. Training is not affected. %s", name, problem)
 
 
 _sessions: dict[Any, _Session] = {}

@@ -152,7 +152,7 @@ def test_bad_settings():
         PartialKauldronLoader(workdir="run", ignore_model_keys="head")
     with pytest.raises(UserError, match="new_to_old must be a dict"):
         PartialKauldronLoader(workdir="run", new_to_old={})
-    with pytest.raises(UserError, match="first is no InitTransform"):
+    with pytest.raises(UserError, match="first is not an InitTransform"):
         MultiTransform(first="run")
 
 

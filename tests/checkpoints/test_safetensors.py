@@ -138,7 +138,7 @@ def test_a_bad_folder_is_refused(tmp_path, damage, message):
 def test_a_name_that_cannot_be_fetched_is_refused(name, monkeypatch, tmp_path):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    with pytest.raises(UserError, match=f"'{name}' is no folder, and cannot be fetched"):
+    with pytest.raises(UserError, match=f"'{name}' is not a folder and cannot be fetched"):
         load(tiny(), name)
 
 

@@ -91,7 +91,7 @@ def test_a_one_shot_iterator_that_is_needed_again_is_refused():
     for again in (epoch, IterablePipeline(source=batches())):
         with pytest.raises(UserError, match="only once"):
             firsts(again)
-    with pytest.raises(UserError, match="used up"):
+    with pytest.raises(UserError, match="exhausted"):
         firsts(IterablePipeline(source=lambda: shared))
     with pytest.raises(UserError, match="only once"):
         IterablePipeline(source=batches(), num_epochs=2)

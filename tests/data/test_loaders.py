@@ -44,8 +44,8 @@ def test_idx_files_are_read(tmp_path, split, prefix, pack, suffix):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"", "images-idx3-ubyte.gz is cut short"),
-        (gzip.compress(idx(IMAGES))[:-20], "cut short"),
+        (b"", "images-idx3-ubyte.gz is truncated"),
+        (gzip.compress(idx(IMAGES))[:-20], "truncated"),
         (idx(IMAGES)[:-1], "2351 bytes of data, not 2352"),
         (b"<html>404 Not Found</html>", "not an IDX file"),
         (idx(IMAGES[:, :8]), "not an IDX file of 28×28"),

@@ -108,7 +108,7 @@ def test_elements_reads_a_string_as_one_name():
         (data.Gather(key="image", axis=-4, indices=[0]), "does not fit"),
         (data.CenterCrop(key="image", shape=(7, 8, None)), r"cannot cut \(7, 8, None\)"),
         (data.CenterCrop(key="image", shape=(4, 4)), "for each axis"),
-        (data.RandomCrop(key=["image", "tall"], shape=(2, 2, None)), "the same place"),
+        (data.RandomCrop(key=["image", "tall"], shape=(2, 2, None)), "crop one region"),
         (data.Resize(key="label", size=(2, 2)), "height, width, channels"),
         (data.RandomFlipLeftRight(key="label"), "height, width, channels"),
     ],

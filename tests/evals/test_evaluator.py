@@ -69,7 +69,7 @@ def test_each_evaluation_is_one_whole_pass(ds):
 @pytest.mark.parametrize("wrap", [lambda it: it, lambda it: lambda: it])
 def test_data_that_can_be_read_only_once_is_refused_before_training(wrap):
     ds = kd.data.IterablePipeline(source=wrap(iter(batches([1], [2], [3]))), num_epochs=1)
-    with pytest.raises(UserError, match=r"evals\.test: .*(only once|used up)"):
+    with pytest.raises(UserError, match=r"evals\.test: .*(only once|exhausted)"):
         with_evaluator(ds=ds, run=kd.evals.Once(2)).check()
 
 

@@ -212,4 +212,4 @@ def test_a_replay_claims_no_match_for_steps_that_no_row_checks(tmp_path, capsys)
             tmp_path, callbacks={"a": runs.once_at(10, runs.raising(OSError))}, **fields
         ).train()
     counting(tmp_path, **fields).replay(9)
-    assert "at step 8. No later row checks" in " ".join(capsys.readouterr().out.split())
+    assert "at step 8. No later loss was logged" in " ".join(capsys.readouterr().out.split())

@@ -125,7 +125,7 @@ def test_a_rewind_by_hand_changes_only_the_workdir(run, capsys):
     capsys.readouterr()
     assert cli.main(["compare", str(run)]) == 0
     said = " ".join(capsys.readouterr().out.split())
-    assert "Rewound from step 10 to step 4, passing over batches 4 to 6." in said
+    assert "Rewound from step 10 to step 4, skipping batches 4 to 6." in said
 
 
 class Killed(BaseException):

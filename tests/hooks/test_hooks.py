@@ -182,7 +182,7 @@ class Idle(nn.Module):
     ("fields", "message"),
     [
         ({"layers": "scal"}, "matches no layer.*'scale'"),
-        ({"layers": "*"}, "no regular expression"),
+        ({"layers": "*"}, "not a valid regular expression"),
         ({"direction": "backward"}, "'before' lies on no path"),
         ({"direction": "back"}, "'backward'"),
         ({"when": 10}, "trigger or condition"),

@@ -106,7 +106,7 @@ def test_a_watcher_leaves_the_tpu_to_the_trainer(scripted, notes, capsys, platfo
     train = f"wait_for('4'); {tell}; marker.touch()"
     assert launch.run_here([scripted(train, tell, env_vars={"JAX_PLATFORMS": platforms})], 1) == 0
     assert notes() == ["['cpu', '4']", str([platforms, None])]
-    assert "the watcher evaluates on the CPU" in capsys.readouterr().out
+    assert "the evaluation job runs on the CPU" in capsys.readouterr().out
 
 
 @pytest.mark.usefixtures("tpu")

@@ -60,7 +60,7 @@ def test_a_change_to_the_config_must_have_an_effect(tmp_path):
     given = {"model_type": "llama", "own": 1, "rope_parameters": {"rope_theta": 5.0}}
     (tmp_path / "config.json").write_text(json.dumps(given))
     assert kd.nn.from_pretrained(tmp_path, config={"own": None}).arch.num_layers == 32
-    with pytest.raises(UserError, match="rope_parameters would overrule rope_theta"):
+    with pytest.raises(UserError, match="rope_parameters would override rope_theta"):
         kd.nn.from_pretrained(tmp_path, config={"own": None, "rope_theta": 7.0})
     with pytest.raises(UserError, match=r"no 'attn_drop' to change\. Did you mean 'attn_pdrop'"):
         tiny("gpt2", config={"attn_drop": 0.0})

@@ -179,7 +179,7 @@ def test_an_optional_argument_is_given_and_gradients_may_be_called_grad():
 def test_named_chain_joins_parts_that_take_different_arguments():
     parts = {"sam": sam(opaque_mode=True), "plateau": contrib.reduce_on_plateau()}
     assert "No problem" in trainer_with(kd.optim.named_chain(**parts)).check()
-    with pytest.raises(UserError, match=r"needs `value`, which another refuses.*named_chain"):
+    with pytest.raises(UserError, match=r"needs `value`, which another rejects.*named_chain"):
         trainer_with(optax.chain(*parts.values())).check()
 
 
@@ -196,9 +196,9 @@ class OwnStep(kd.train.TrainStep):
         (
             optax.lookahead(optax.lbfgs(), 2, 0.5),
             {},
-            "`grad`, `value`, `value_fn`, which what wraps",
+            "`grad`, `value`, `value_fn`, which its wrapper",
         ),
-        (optax.chain(optax.MultiSteps(contrib.momo(), 2)), {}, "`value`, which what wraps"),
+        (optax.chain(optax.MultiSteps(contrib.momo(), 2)), {}, "`value`, which its wrapper"),
         (optax.lbfgs(), {"precision": "float16"}, "overflow of float16"),
         (optax.lbfgs(), {"trainstep": OwnStep()}, "a `_step` of your own"),
         (
@@ -206,7 +206,7 @@ class OwnStep(kd.train.TrainStep):
             {},
             "Put it outermost",
         ),
-        (optax.flatten(contrib.schedule_free_sgd()), {}, "not in the model's form"),
+        (optax.flatten(contrib.schedule_free_sgd()), {}, "not in the model's structure"),
         (kd.optim.switch_at(1, before=sam(), after=optax.lbfgs()), {}, "Make two runs"),
     ],
 )

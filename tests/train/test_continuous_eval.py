@@ -108,7 +108,7 @@ def test_it_can_start_first_and_ends_with_the_training(tmp_path, between_looks, 
     assert (evaluated(trainer.workdir), evaluated(trainer.workdir, "last")) == ([4, 7], [7])
     warnings = [line for line in capsys.readouterr().out.splitlines() if "missed" in line]
     assert warnings == [
-        f"Warning: every missed step {step}: gone before it could be read." for step in (2, 6)
+        f"Warning: every missed step {step}: deleted before it could be read." for step in (2, 6)
     ]
 
 

@@ -134,7 +134,7 @@ def test_a_failing_tracker_warns_once_and_training_goes_on(tmp_path, store, caps
     (tmp_path / "mlruns").write_text("not a folder")
     state, _ = trainer(kd.train.MlflowWriter(tracking_uri=store), tmp_path / "run").train()
     assert (state.step, toys.steps(tmp_path / "run")) == (4, [1, 2, 3, 4])
-    assert "".join(capsys.readouterr()).count("MlflowWriter is losing rows") == 1
+    assert "".join(capsys.readouterr()).count("MlflowWriter is dropping metrics") == 1
 
 
 def test_a_tracker_that_hangs_holds_nothing_up(store, monkeypatch, caplog):

@@ -127,7 +127,7 @@ class RandomCrop(ElementWiseRandomTransform):
         result = super()._update(example, change)
         pairs = [(np.shape(example[old]), np.shape(result[new])) for old, new in self.key.items()]
         if len({tuple(np.subtract(*pair)) for pair in pairs}) > 1:
-            raise UserError(f"RandomCrop cannot cut the same place: {[*self.key]} differ in size.")
+            raise UserError(f"RandomCrop cannot crop one region: {[*self.key]} differ in size.")
         return result
 
 

@@ -53,7 +53,7 @@ class ChatTemplate:
                 reason = "It needs code from the model's own files, which is never run."
             raise UserError(f"Cannot load it: {reason:.300}") from error
         if not getattr(tokenizer, "is_fast", False):
-            raise UserError("It cannot tell where its tokens lie in a text. Add a tokenizer.json.")
+            raise UserError("It does not give its tokens' offsets in a text. Add a tokenizer.json.")
         if not (template or tokenizer.chat_template):
             raise UserError(
                 "It has no chat template, as is usual for a base model. Use the model's "

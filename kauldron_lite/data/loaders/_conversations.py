@@ -106,7 +106,7 @@ def _prompt_and_answers(record: dict[str, Any], *keys: str) -> list[list[Message
     same = [a == b for a, b in zip(first[:-1], second[:-1], strict=False)]
     common = [*same, False].index(False)
     if not common or {first[common]["role"], second[common]["role"]} != {"assistant"}:
-        raise UserError("'chosen' and 'rejected' must be alike up to a turn of the assistant.")
+        raise UserError("'chosen' and 'rejected' must be identical up to an assistant turn.")
     return [first[:common], first[common:], second[common:]]
 
 

@@ -141,7 +141,7 @@ def _pieces(recipe: Recipe) -> Iterator[bytes]:
     if not prompts:
         raise UserError(" ".join(["It holds no conversation to learn from.", *notes]))
     if not template.ending:
-        notes.append("The template ends an answer with no marker, so nothing teaches to stop.")
+        notes.append("The template ends an answer with no marker, so stopping is not learnt.")
     rest = [starts.tobytes(), bytes(prompts), json.dumps(notes).encode()]
     yield from [*rest, np.array([4 * starts[-1], *map(len, rest)], np.int64).tobytes()]
 

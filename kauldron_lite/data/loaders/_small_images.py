@@ -94,10 +94,10 @@ def _read_idx(path: pathlib.Path, shape: tuple[int, ...]) -> np.ndarray:
         content = gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
         magic, count, *sides = header.unpack_from(content)
     except (OSError, EOFError, zlib.error, struct.error) as error:
-        raise UserError(f"{path} is cut short or unreadable ({error}). Get it again.") from error
+        raise UserError(f"{path} is truncated or corrupt ({error}). Download it again.") from error
     if magic != 0x801 + len(shape) or tuple(sides) != shape:
         raise UserError(f"{path} is not an IDX file of {'28×28 images' if shape else 'labels'}.")
     found, expected = len(content) - header.size, count * math.prod(shape)
     if found != expected:
-        raise UserError(f"{path} holds {found} bytes of data, not {expected}. Get it again.")
+        raise UserError(f"{path} holds {found} bytes of data, not {expected}. Download it again.")
     return np.frombuffer(content, np.uint8, offset=header.size).reshape(count, *shape).copy()

@@ -83,7 +83,7 @@ class Split:
     def _rows(self) -> np.ndarray:
         if not is_indexed(self.loader):
             raise UserError(
-                f"{brief(self.loader)} gives no examples by number, so its Split cannot be "
+                f"{brief(self.loader)} cannot be indexed, so its Split cannot be "
                 "streamed. Use InMemoryPipeline."
             )
         return self._choose(len(self.loader), functools.partial(column_of, self.loader))

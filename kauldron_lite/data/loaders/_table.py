@@ -38,8 +38,8 @@ if TYPE_CHECKING:
 _TYPES = ("bool", "float", "int", "str")
 _OTHER_FORMATS = {
     "xlsx xlsm xls ods": "It is a spreadsheet. Save it as CSV.",
-    "zip bz2 xz zst 7z tar tgz": "Of packed files, only .gz is read. Unpack it.",
-    "feather arrow orc npy npz pkl h5": "This format is not read. Save it as Parquet or CSV.",
+    "zip bz2 xz zst 7z tar tgz": "The only supported compression is .gz. Unpack it.",
+    "feather arrow orc npy npz pkl h5": "This format is not supported. Save it as Parquet or CSV.",
 }
 
 

@@ -43,7 +43,7 @@ class DataSourceBase(Sampling, PyGrainPipeline):
         source, dataset = self.data_source, import_grain().MapDataset  # type: ignore[attr-defined]
         if not is_indexed(source):
             raise UserError(
-                f"{self._name}.data_source must give examples by number, as a list does, and a "
+                f"{self._name}.data_source must support indexing, as a list does, and a "
                 f"{type(source).__name__} does not. See InMemoryPipeline and IterablePipeline."
             )
         # Wrapped even if it is a MapDataset: a slice of a shuffle would change with each epoch.

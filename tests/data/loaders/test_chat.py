@@ -115,7 +115,7 @@ def test_a_marker_may_be_plain_text_and_none_is_pointed_out(chat, ending, is_lea
     template = "{% for m in messages %}{{ m.role }}:{{ m.content }}" + ending + "{% endfor %}"
     loader = chat(record("A", "B", "C", "D"), template=template)
     assert learnt(loader) == [[f"B{is_learnt}", f"D{is_learnt}"]]
-    assert ("nothing teaches to stop" in caplog.text) == (not is_learnt)
+    assert ("stopping is not learnt" in caplog.text) == (not is_learnt)
 
 
 @pytest.mark.parametrize("order", ["{0}{1}", "{1}{0}"])
@@ -331,7 +331,7 @@ def test_pairs(chat, caplog):
     [
         (HELLO, "needs 'chosen' and 'rejected'"),
         ({"chosen": "a", "rejected": "b"}, "needs a 'prompt'"),
-        ({"chosen": turns("A", "B"), "rejected": turns("C", "D")}, "alike up to a turn"),
+        ({"chosen": turns("A", "B"), "rejected": turns("C", "D")}, "identical up to"),
     ],
 )
 def test_a_bad_pair(chat, line, message):
