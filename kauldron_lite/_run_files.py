@@ -102,7 +102,7 @@ def describe_rewind(rewind: Any) -> str:
 def read_rows(folder: epath.PathLike) -> list[dict[str, Any]]:
     """The rows of a `metrics.jsonl` as dicts, with non-finite values as floats again.
 
-    A last line that was cut short is left out. Any other damaged line is an error.
+    A last line that is truncated is left out. Any other damaged line is an error.
 
     Args:
         folder: The folder of the file, such as `<workdir>/train`. With no file there are no rows.

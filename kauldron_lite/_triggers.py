@@ -42,7 +42,7 @@ class Trigger(abc.ABC):
         """
 
     def next_step(self, after: int) -> int | None:
-        """The next step that may fire, or None if none will. Override it to spare the search.
+        """The next step that may fire, or None if none will. Override it to avoid a search.
 
         Args:
             after: The step to search from, which is itself left out.

@@ -1,6 +1,25 @@
 """The public namespace. Each part is imported when it is first used.
 
-Start with `help(kd.train.Trainer)`. `dir(kd)` lists the parts, and `help(kd.data)` describes one.
+Start with `help(kd.train.Trainer)`. `help(kd.data)` describes one of these parts:
+
+    train              The `Trainer`, its state and step, and the writers of metrics
+    konfig, kontext    Configs; string keys such as "preds.logits"
+    data               Pipelines, loaders, transforms and augmentation
+    nn                 Models, layers, pretrained weights and LoRA
+    losses, metrics    What to minimise and what to measure
+    summaries          Images, histograms and text to log
+    optim              Additions to Optax
+    evals              Evaluators, and when they run
+    callbacks          Code that runs between steps
+    ckpts              Saving a run, and starting from saved weights
+    export             Predicting with a trained model, and exporting it
+    launch             Sweeps, searches and cluster jobs
+    sharding           How arrays are split over devices
+    inspect, hooks     Looking at a trainer or a run; at its layers during training
+    ebm                Energy-based models
+    typing, ktyping    Shape annotations, under two names
+    random             A random key with methods
+    contrib            Several optimizers, and Kauldron's bridges to NNX
 """
 
 import importlib

@@ -82,14 +82,14 @@ class Event:
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class StepContext:
-    """What a callback is told of an event, and how it acts on the run.
+    """The argument of every event: the run's current values, and methods that act on the run.
 
     A value that does not apply to the event is None. Requests act at this step, in every process.
 
     Attributes:
         step: The number of updates made. In `on_step_begin`, the step about to be made.
         epoch: The epoch of that update, from 0. In `on_epoch_begin`, the one that begins.
-        batch_number: The batch's place in its epoch or evaluation, from 0.
+        batch_number: The batch's index in its epoch or evaluation, from 0.
         is_training: False during an evaluation.
         is_primary: Whether this process is the one that should write files.
         workdir: The run's folder.
@@ -193,10 +193,10 @@ class StepContext:
         self._controls("request_eval").request(Request.EVALUATE)
 
     def request_rewind(self, step: int | None = None, skip_batches: int = 0) -> None:
-        """Goes back to a checkpoint, with every callback's state and the logs, and trains on.
+        """Rewinds to a checkpoint, with every callback's state and the logs, and continues.
 
         Args:
-            step: The checkpoint to go back to. None takes the latest.
+            step: The checkpoint to rewind to. None takes the latest.
             skip_batches: How many batches to skip from there. With 0, the run repeats itself.
         """
         require_count("The step to rewind to", 0 if step is None else step, least=0)

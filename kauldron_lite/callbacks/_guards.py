@@ -56,6 +56,9 @@ class TimeLimit(Callback):
     Attributes:
         seconds: The time from each call of `train()`. Leave room for three more steps, an
             evaluation that is due, and the save.
+
+    Examples:
+        >>> callbacks = {"limit": TimeLimit(seconds=4 * 3600 - 300)}  # In a job of four hours
     """
 
     seconds: float

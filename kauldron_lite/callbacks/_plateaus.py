@@ -79,6 +79,9 @@ class EarlyStopping(_Plateau):
         patience: How many readings in a row may fail to improve.
         min_delta: By how much a reading must beat the best one to count as better.
         readings: Each `(step, value)` so far.
+
+    Examples:
+        >>> callbacks = {"stop": EarlyStopping(metric="eval/losses/total", patience=3)}
     """
 
     def on_train_begin(self, ctx: StepContext) -> None:
@@ -106,6 +109,11 @@ class ReduceOnPlateau(_Plateau):
         factor: What the rate is multiplied by, below 1.
         min_value: The rate is not lowered below this.
         hyperparam: The name under which `optax.inject_hyperparams` keeps the rate.
+
+    Examples:
+        >>> import optax
+        >>> optimizer = optax.inject_hyperparams(optax.adam)(learning_rate=1e-3)
+        >>> callbacks = {"plateau": ReduceOnPlateau(metric="eval/losses/total", factor=0.5)}
     """
 
     factor: float = 0.1

@@ -48,6 +48,9 @@ class SpikeGuard(Callback):
             many steps, it rewinds if the weights have become worse. If the data has changed, it
             accepts the new level, so a longer run of bad but finite batches is trained on.
         max_rewinds: How many rewinds may come within 1,000 steps. One more is an error.
+
+    Examples:
+        >>> callbacks = {"guard": SpikeGuard()}
     """
 
     tolerance: float = 1.0

@@ -30,7 +30,7 @@ class BaseCheckpointer(Inheriting):
 
     @property
     def all_steps(self) -> list[int]:
-        """The steps of the complete checkpoints in order, read anew from the disk."""
+        """The steps of the complete checkpoints in order, listed on each access."""
         return []
 
     @property

@@ -31,6 +31,9 @@ class Fork(InitTransform):
     Attributes:
         workdir: The other run's folder.
         step: The checkpoint to start from; -1 is the latest.
+
+    Examples:
+        >>> init_transform = Fork(workdir="runs/base", step=20_000)
     """
 
     workdir: epath.PathLike

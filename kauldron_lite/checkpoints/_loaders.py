@@ -72,6 +72,11 @@ class PartialKauldronLoader(InitTransform):
             `head.*`, `**.bias`.
         ignore_restored_keys: Patterns of the checkpoint's arrays to leave out.
         lightweight_initialize: Accepted for Kauldron's configs. It has no effect.
+
+    Examples:
+        >>> init_transform = PartialKauldronLoader(
+        ...     workdir="runs/pretrain", new_to_old={"params.body": "params.encoder"}
+        ... )
     """
 
     workdir: epath.PathLike

@@ -37,7 +37,7 @@ class IterableDataset(abc.ABC):
 
     @functools.cached_property
     def endless(self) -> bool:
-        """Whether the batches are known to go on forever."""
+        """Whether the batches are known to repeat forever."""
         return False
 
     @functools.cached_property

@@ -55,6 +55,15 @@ class Pipeline(IterableDataset, Inheriting):
         seed: Decides the order and the random transforms. Unless it is set, it is the trainer's.
         batch_transforms: A list or dict of JAX functions `fn(batch, key) -> batch`, such as those
             of `kd.data.augment`. Training compiles them into its loop, ahead of the step.
+
+    Examples:
+        >>> import numpy as np
+        >>> class Zeros(Pipeline):
+        ...     def __iter__(self):
+        ...         while True:
+        ...             yield {"x": np.zeros((self.host_batch_size, 4), np.float32)}
+        >>> Zeros(batch_size=8).element_spec["x"].shape
+        (8, 4)
     """
 
     batch_size: int | None = None
@@ -91,7 +100,7 @@ class Pipeline(IterableDataset, Inheriting):
 
     @functools.cached_property
     def num_examples(self) -> int | None:
-        """The examples in the data, if known. A resume refuses data of another length."""
+        """The examples in the data, if known. A resume rejects data of another length."""
         return None
 
     @_applying_batch_transforms

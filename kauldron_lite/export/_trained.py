@@ -107,6 +107,17 @@ class TrainedModel:
         trainer: The trainer that has the model.
         state: The weights. If the optimizer prescribes other weights for evaluation, they are
             swapped in.
+
+    Examples:
+        >>> import optax
+        >>> from kauldron_lite import kd
+        >>> digits = kd.data.loaders.Digits(split="test")
+        >>> ds = kd.data.InMemoryPipeline(loader=digits, batch_size=355)
+        >>> model = kd.nn.Mlp(inputs="batch.image", hidden_sizes=[], num_classes=10)
+        >>> trainer = kd.train.Trainer(train_ds=ds, model=model, optimizer=optax.sgd(0.1))
+        >>> state = trainer.init_state()  # Or the state that `train()` returns
+        >>> TrainedModel(trainer, state).predict(ds, ["preds.logits"])["preds.logits"].shape
+        (355, 10)
     """
 
     trainer: Trainer = dataclasses.field(repr=False)

@@ -52,7 +52,7 @@ class HookContext:
 
 @dataclasses.dataclass(frozen=True)
 class Inspect:
-    """Prints and returns a tensor's shape, statistics, and shares of zeros and non-finite values.
+    """Prints and returns a tensor's shape, statistics, and fractions of zero and non-finite values.
 
     The mean, standard deviation and range cover the finite values.
     """

@@ -15,7 +15,7 @@ class StepRange(Trigger):
 
     Attributes:
         start: The first step.
-        end: The last step, which is included. None goes on to the end of training.
+        end: The last step, which is included. None continues to the end of training.
     """
 
     start: int

@@ -17,7 +17,7 @@ _DIRECTIONS = ("forward", "backward", "both")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Hook:
-    """Passes the outputs or gradients of chosen layers to functions, when a condition holds.
+    r"""Passes the outputs or gradients of chosen layers to functions, when a condition holds.
 
     Attributes:
         layers: A regular expression that must match a layer's whole dotted path.
@@ -27,6 +27,12 @@ class Hook:
         actions: Functions of a `kd.hooks.HookContext` and a NumPy array.
         max_executions: In how many steps it may fire, also across a resume. None sets no limit.
         enabled: Whether it starts enabled.
+
+    Examples:
+        >>> from kauldron_lite import kd
+        >>> when = kd.hooks.GradNorm(above=10)
+        >>> hook = Hook(layers=r"encoder\..*", when=when, actions=[kd.hooks.Inspect()])
+        >>> callbacks = {"hooks": kd.hooks.HookManager({"spike": hook})}
     """
 
     layers: str = ".*"

@@ -70,7 +70,7 @@ def search(
 ) -> "DataFrame":
     """Looks for the values that give the best metric, with Optuna choosing the points.
 
-    The points train as those of `sweep` do, and the same call, made again, carries on. It needs
+    The points train as those of `sweep` do, and the same call, made again, resumes. It needs
     the extras `notebook` and `search`.
 
     Args:

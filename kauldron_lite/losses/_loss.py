@@ -60,6 +60,17 @@ class Loss(metrics.Metric):
         weight: Multiplies the loss: a number, or a schedule, which is a function of the step.
         normalize_by: What the sum is divided by: the sum of the "mask", or the number of "values".
             Without a mask the two are the same.
+
+    Examples:
+        >>> from kauldron_lite import kd
+        >>> @dataclasses.dataclass(frozen=True, kw_only=True)
+        ... class Squared(Loss):
+        ...     x: kd.kontext.Key = "preds"
+        ...
+        ...     def get_values(self, x):
+        ...         return x**2
+        >>> float(Squared(weight=0.5)(x=jnp.array([1.0, 3.0])))
+        2.5
     """
 
     step: kontext.Key = "step"

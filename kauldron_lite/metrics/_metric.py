@@ -21,6 +21,19 @@ class Metric(abc.ABC):
     A metric reads arrays by its `kontext.Key` fields and turns each batch into a `State`. States
     merge, so the result does not depend on how the examples were batched. A subclass is a frozen
     dataclass with a nested class `State` and a method `get_state`.
+
+    Examples:
+        >>> import numpy as np
+        >>> from kauldron_lite import kd
+        >>> @dataclasses.dataclass(frozen=True, kw_only=True)
+        ... class Sparsity(Metric):
+        ...     x: kd.kontext.Key = "preds"
+        ...     State = kd.metrics.AverageState
+        ...
+        ...     def get_state(self, x):
+        ...         return self.State.from_values(x == 0)
+        >>> float(Sparsity()(context={"preds": np.array([0.0, 0.0, 0.0, 2.0])}))
+        0.75
     """
 
     State: ClassVar[Any] = EmptyState

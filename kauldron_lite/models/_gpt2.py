@@ -45,6 +45,13 @@ class Gpt2(nn.Module):
         fused_attention: Uses cuDNN's attention where the GPU, the precision and the head size allow
             it. Turn it off for forward-mode or second derivatives.
         tokens: The key of the integers `[batch, length]`.
+
+    Examples:
+        >>> model = Gpt2(vocab_size=256, hidden_size=32, num_layers=1, num_heads=2)
+        >>> tokens = jax.ShapeDtypeStruct((4, 16), "int32")
+        >>> preds, _ = jax.eval_shape(model.init_with_output, jax.random.key(0), tokens)
+        >>> preds["logits"].shape
+        (4, 16, 256)
     """
 
     vocab_size: int = 50257

@@ -54,6 +54,15 @@ class Sampler(nn.Module):
         stop_tokens: A row ends with the first of these. None takes the model's `stop_tokens`, if it
             has any, and `[]` never stops.
         pad_token: What fills a row after its end.
+
+    Examples:
+        >>> from kauldron_lite import kd
+        >>> model = kd.nn.Gpt2(vocab_size=256, hidden_size=32, num_layers=1, num_heads=2)
+        >>> prompt = jax.ShapeDtypeStruct((4, 16), "int32")
+        >>> variables = jax.eval_shape(model.init, jax.random.key(0), prompt)
+        >>> sampler = Sampler(model, num_tokens=8, temperature=0)
+        >>> jax.eval_shape(sampler.apply, variables, prompt)["tokens"].shape
+        (4, 24)
     """
 
     model: nn.Module

@@ -26,12 +26,21 @@ class EmaParamsState(NamedTuple):
 def ema_params(
     *, decay: float, debias: bool = True, accumulator_dtype: Any = None
 ) -> optax.GradientTransformation:
-    """Averages the weights as they are after each update, so it goes last in a chain.
+    """Keeps an exponential moving average (EMA) of the weights, in the optimizer's state.
+
+    It averages the weights as they are after each update, so it goes last in a chain.
 
     Args:
-        decay: The share of the old average that an update keeps.
+        decay: The fraction of the old average that an update keeps.
         debias: Whether update `n` caps `decay` at `(1 + n) / (10 + n)`, to forget the start sooner.
         accumulator_dtype: The average's type; by default each weight's own, but at least float32.
+
+    Examples:
+        >>> optimizer = optax.chain(optax.sgd(1.0), ema_params(decay=0.75, debias=False))
+        >>> params, grads = jnp.array(8.0), jnp.array(4.0)
+        >>> _, (_, state) = optimizer.update(grads, optimizer.init(params), params)
+        >>> float(state.ema_params)  # 0.75 × 8 + 0.25 × 4
+        7.0
     """
     require_within("ema_params' decay", decay, 0, 1)
     if accumulator_dtype is not None:
@@ -76,6 +85,11 @@ class UseEmaParams(InitTransform):
     Attributes:
         ema_params_transform: Its path in the optimizer's state, needed only if there are several.
         partial_ok: Whether a weight with no average, such as a frozen one, is used as it is.
+
+    Examples:
+        >>> from kauldron_lite import kd
+        >>> run = kd.evals.EveryNSteps(1000)
+        >>> evals = {"ema": kd.evals.Evaluator(run=run, init_transform=UseEmaParams())}
     """
 
     ema_params_transform: str | None = None

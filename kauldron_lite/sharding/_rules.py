@@ -30,6 +30,14 @@ class FSDPSharding:
     Attributes:
         min_size_to_shard_mb: Arrays of up to this many MiB are left as they are.
         axis: The mesh axis to split over. None takes the one that splits the batch.
+
+    Examples:
+        >>> from kauldron_lite import kd
+        >>> strategy = kd.sharding.ShardingStrategy(params=FSDPSharding())
+        >>> params = {"kernel": jax.ShapeDtypeStruct((1024, 4096), "float32")}
+        >>> state = kd.train.TrainState(step=0, params=params, collections={}, opt_state=None)
+        >>> strategy.state_shardings(state).params["kernel"].shard_shape((1024, 4096))  # 8 devices
+        (1024, 512)
     """
 
     min_size_to_shard_mb: float = 4

@@ -117,7 +117,7 @@ class ShardingStrategy:
             yield
 
     def state_shardings(self, abstract_state: Any) -> Any:
-        """A sharding for each leaf of a train state, with Flax's metadata boxes taken off.
+        """A sharding for each leaf of a train state, with Flax's metadata boxes removed.
 
         Args:
             abstract_state: A `kd.train.TrainState` of shapes and types, such as
@@ -151,7 +151,7 @@ class ShardingStrategy:
         """Puts a batch on the devices, sharded as the trainer does it, with no communication.
 
         Args:
-            host_batch: This process's share of the global batch. All shares must have one size.
+            host_batch: This process's shard of the global batch. All shards must have one size.
             stacked: Whether the arrays hold several steps' batches along one more leading axis.
         """
         shardings = self._share_shardings(host_batch, stacked=stacked)
@@ -195,10 +195,10 @@ class ShardingStrategy:
     def global_batches(self, host_batches: Iterable[Any]) -> Iterator[Any]:
         """Global batches that hold each example of each process once, with no padding.
 
-        The processes talk at each batch, so all of them iterate, in their main threads.
+        The processes communicate at each batch, so all must iterate, in their main threads.
 
         Args:
-            host_batches: This process's batches. The shares may be unequal or empty.
+            host_batches: This process's batches. The shards may be unequal or empty.
         """
         for share, alike in _shares.in_lockstep(host_batches):
             if alike and self._share_shardings(share) is not None:

@@ -42,7 +42,7 @@ class TrainState:
         params: The model's weights.
         collections: The model's other variables, such as `batch_stats`.
         opt_state: The optimizer's state, or None where it was left out.
-        loss_scale: Only under float16.
+        loss_scale: The dynamic loss scaling of float16, whose factor is `scale`. Otherwise None.
     """
 
     step: Any

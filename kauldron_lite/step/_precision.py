@@ -18,11 +18,11 @@ _MAX_SCALE = 2.0**24
 
 @dataclasses.dataclass(frozen=True)
 class Precision:
-    """The types that a model computes in and keeps its weights in.
+    """Mixed precision: the dtypes that a model computes in and keeps its weights in.
 
     Attributes:
         compute_dtype: The type of the matrix layers: dense, convolution, attention and
-            `Embed.attend`. Each hands its result on in the type of its input. A layer that
+            `Embed.attend`. Each returns its result in the type of its input. A layer that
             sets its own `dtype` keeps it. In NNX, Equinox and a `Functional`, it is the type
             of every matrix product.
         param_dtype: The type of the weights. None keeps what the model makes.

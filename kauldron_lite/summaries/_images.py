@@ -90,6 +90,10 @@ class ShowImages(_ImageSummary):
     Attributes:
         images: The key of the images `[..., h, w, c]`, with 1 or 3 channels.
         in_vrange: The values of black and white. None is 0 and 1, or for uint8 0 and 255.
+
+    Examples:
+        >>> ShowImages(num_images=2)(images=np.zeros((16, 8, 8, 3), np.uint8)).shape
+        (2, 8, 8, 3)
     """
 
     images: kontext.Key = kontext.REQUIRED

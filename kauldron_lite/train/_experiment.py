@@ -149,7 +149,7 @@ class Experiment:
 
     @property
     def steps_per_epoch(self) -> Any:
-        """The updates in one pass over `train_ds`, or None if it does not say."""
+        """The updates in one pass over `train_ds`, or None if that is unknown."""
         return self.train_ds.steps_per_epoch
 
     @functools.cached_property

@@ -155,7 +155,7 @@ class Trainer(Experiment):
         Later checkpoints and a copy of the logs are moved to `checkpoints/abandoned_<n>`.
 
         Args:
-            step: The checkpoint to go back to. None takes the latest.
+            step: The checkpoint to rewind to. None takes the latest.
             skip_batches: How many batches to skip from there. With 0, the run repeats itself.
         """
         with printing_messages():
@@ -197,7 +197,7 @@ class Trainer(Experiment):
 
         Args:
             names: The standalone evaluators to run. None takes all.
-            timeout: Fails after this many seconds without a sign of life from the trainer. None
+            timeout: Fails after this many seconds without a heartbeat from the trainer. None
                 waits forever.
 
         Returns:

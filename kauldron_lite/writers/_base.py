@@ -35,6 +35,13 @@ class WriterBase(Inheriting, abc.ABC):
     Attributes:
         workdir: The run's folder. With None, the built-in writers write nothing.
         collection: "train" or an evaluator's name. The trainer makes a copy of the writer for each.
+
+    Examples:
+        >>> class PrintWriter(WriterBase):
+        ...     def write_scalars(self, step, scalars):
+        ...         print(self.collection, step, scalars)
+        >>> PrintWriter(workdir=None, collection="train").write_values(10, {"losses/total": 0.5})
+        train 10 {'losses/total': 0.5}
     """
 
     workdir: epath.PathLike | None = inherit("workdir")

@@ -11,6 +11,7 @@ import dataclasses
 import functools
 import inspect
 import pathlib
+import pydoc
 import re
 import sys
 
@@ -21,33 +22,6 @@ import pytest
 from kauldron_lite import compat, kd, konfig
 from tests.docs import pages
 from tests.release.public_api import OVERRIDABLE, is_ours
-
-# Not described yet. The comments keep two removals from conflicting.
-PENDING = {
-    "kd.ckpts",
-    #
-    #
-    "kd.contrib.nn",
-    #
-    #
-    #
-    "kd.data.loaders",
-    #
-    #
-    #
-    "kd.inspect",
-    #
-    #
-    "kd.metrics",
-    #
-    "kd.losses",
-    #
-    "kd.nn",
-    #
-    #
-    #
-    "kd.train",
-}
 
 
 def namespaces(name, module):
@@ -172,7 +146,7 @@ def gaps_in(namespace):
     return sorted({gap for name in names for gap in gaps(name)})
 
 
-@pytest.mark.parametrize("namespace", sorted(NAMESPACES.keys() - PENDING))
+@pytest.mark.parametrize("namespace", sorted(NAMESPACES))
 def test_every_public_name_is_described(namespace):
     assert docstring(NAMESPACES[namespace])
     assert not (missing := gaps_in(namespace)), "\n".join(missing)
@@ -180,6 +154,12 @@ def test_every_public_name_is_described(namespace):
 
 def test_every_entry_is_a_public_name_and_stands_once():
     assert [name for name in ENTRIES if name not in PUBLIC or ENTRIES.count(name) > 1] == []
+
+
+def test_help_lists_the_lazy_names():
+    assert set(kd.__all__) <= set(re.findall(r"\w+", kd.__doc__))
+    assert pydoc.locate("kauldron_lite.kd.nn.Gpt2") is kd.nn.Gpt2
+    assert set(kd.nn.__all__) <= {name for name, _ in inspect.getmembers(kd.nn)}
 
 
 def test_what_counts_as_a_gap():

@@ -14,7 +14,15 @@ from kauldron_lite._errors import UserError, suggest
 
 
 class MapTransform(abc.ABC):
-    """The base class of deterministic transforms. A subclass defines `map`."""
+    """The base class of deterministic transforms. A subclass defines `map`.
+
+    Examples:
+        >>> class AddLength(MapTransform):
+        ...     def map(self, element):
+        ...         return element | {"length": len(element["text"])}
+        >>> AddLength()({"text": "cat"})
+        {'text': 'cat', 'length': 3}
+    """
 
     @abc.abstractmethod
     def map(self, element: Any) -> Any:

@@ -107,7 +107,7 @@ class ColorJitter(Recoloring):
         brightness: The image is multiplied by a factor up to this far from 1.
         contrast: Each channel's distance from its mean is scaled by a factor up to this far from 1.
         saturation: The saturation in HSV is scaled by a factor up to this far from 1.
-        hue: The hue turns by up to this share of the circle, at most 0.5.
+        hue: The hue turns by up to this fraction of the circle, at most 0.5.
     """
 
     brightness: float = 0.4

@@ -29,7 +29,7 @@ class RandomFlipLeftRight(Geometric):
     """Mirrors some of the images, left to right.
 
     Attributes:
-        probability: The share of the images that are flipped.
+        probability: The fraction of the images that are flipped.
     """
 
     probability: float = 0.5
@@ -54,7 +54,7 @@ class RandomFlipUpDown(RandomFlipLeftRight):
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class RandomCrop(Geometric):
-    """Pads an image, and cuts a piece out at a random place.
+    """Pads an image, and crops it at a random position.
 
     Attributes:
         size: `(height, width)`, or one number for both. By default the image's own.
@@ -94,12 +94,12 @@ class RandomCrop(Geometric):
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class RandomResizedCrop(Geometric):
-    """Cuts out a box of random size and shape, and resizes it bilinearly with antialiasing.
+    """Crops a box of random size and shape, and resizes it bilinearly with antialiasing.
 
     Attributes:
         size: `(height, width)` of the result, or one number for both. By default the image's own.
-        scale: The least and the most of the image's area that the box covers.
-        ratio: The least and the most of its width over its height.
+        scale: The smallest and largest fraction of the image's area that the box covers.
+        ratio: The smallest and largest aspect ratio, as width over height.
 
     Examples:
         >>> batch = {"image": np.zeros((2, 40, 60, 3), np.uint8)}
@@ -144,9 +144,9 @@ class RandomErasing(ImageAugmentation):
     """Overwrites a random box. After `Normalize`, 0 is the mean colour.
 
     Attributes:
-        probability: The share of the images that get a box.
-        scale: The least and the most of the image's area that it covers.
-        ratio: The least and the most of its width over its height.
+        probability: The fraction of the images that get a box.
+        scale: The smallest and largest fraction of the image's area that it covers.
+        ratio: The smallest and largest aspect ratio, as width over height.
         value: What fills it.
     """
 

@@ -29,7 +29,7 @@ class _Mixing:
         label: The field of classes, or of their weights. It becomes float32 `[batch, num_classes]`.
         num_classes: How many classes there are.
         alpha: Each example draws its partner's share from `Beta(alpha, alpha)`.
-        probability: The share of the examples that are mixed.
+        probability: The fraction of the examples that are mixed.
     """
 
     image: Fields = "image"

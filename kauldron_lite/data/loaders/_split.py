@@ -23,7 +23,7 @@ class Split:
         loader: Gives all the examples. If it gives them by index, as `ImageFolder` does, so does
             the part, and `kd.data.py.DataSource` streams the same examples that a call returns.
         split: "train" or "validation".
-        fraction: The share of the examples that is held out for validation.
+        fraction: The fraction of the examples that is held out for validation.
         seed: Chooses them. It is not the trainer's, so that runs with other seeds compare.
         stratify: A field of classes. Each then gives its `fraction`, and is in both parts.
 

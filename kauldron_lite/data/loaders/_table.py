@@ -45,7 +45,7 @@ _OTHER_FORMATS = {
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """Loads the columns of a CSV, TSV, JSON, JSON Lines or Parquet file as arrays.
+    r"""Loads the columns of a CSV, TSV, JSON, JSON Lines or Parquet file as arrays.
 
     It needs the extra `tables`. An ambiguous value is an error that gives the file, the line and
     the column. The options find a column in any letter case.
@@ -73,6 +73,15 @@ class Table:
         decimal: The decimal mark, "." or ",". None infers it.
         encoding: A text file's encoding. None detects UTF-8, UTF-16, UTF-32 and Windows-1252.
         max_bytes: The size limit for the file, once decompressed.
+
+    Examples:
+        >>> import pathlib, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = pathlib.Path(folder, "pets.csv")
+        ...     _ = path.write_text("kg,age,kind\n30,2,dog\n4,7,cat\n")
+        ...     pets = Table(path, columns={"x": ["kg", "age"], "y": "kind"}, classes=["kind"])()
+        >>> pets["x"].tolist(), pets["y"].tolist()
+        ([[30.0, 2.0], [4.0, 7.0]], [1, 0])
     """
 
     path: PathLike

@@ -25,6 +25,14 @@ class Mix(PyGrainPipeline):
             options and `transforms` count. All else, the seed included, is the mixture's.
         weights: How often each is drawn from, in proportion. None draws from all equally often.
         shuffle: Whether the mixed examples are shuffled.
+
+    Examples:
+        >>> from kauldron_lite import kd
+        >>> web = kd.data.py.DataSource([{"x": 0}] * 30, shuffle=True)
+        >>> code = kd.data.py.DataSource([{"x": 1}] * 10, shuffle=True)
+        >>> mix = Mix([web, code], weights=[3, 1], batch_size=40, num_workers=0, seed=0)
+        >>> int(next(iter(mix))["x"].sum())
+        10
     """
 
     datasets: Sequence[PyGrainPipeline]

@@ -84,6 +84,12 @@ class DataSource(_WithClasses):
     Attributes:
         data_source: That object, such as a list, a `grain.sources.ArrayRecordDataSource`, a
             `grain.MapDataset`, or the loader `ImageFolder` or `Chat`.
+
+    Examples:
+        >>> examples = [{"x": n} for n in range(5)]
+        >>> ds = DataSource(examples, batch_size=2, shuffle=False, num_workers=0, seed=0)
+        >>> [batch["x"].tolist() for batch in ds.take(3)]
+        [[0, 1], [2, 3], [0, 1]]
     """
 
     data_source: Any = dataclasses.field(repr=False)
