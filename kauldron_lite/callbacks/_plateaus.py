@@ -36,6 +36,7 @@ class _Plateau(Callback):
 
     def on_train_begin(self, ctx: StepContext) -> None:
         self.readings = [(s, value) for s, value in self.readings if ctx.step and s <= ctx.step]
+        self._recount()
 
     def on_eval_end(self, ctx: StepContext) -> None:
         source = self.metric.partition("/")[0]
@@ -45,25 +46,29 @@ class _Plateau(Callback):
     def on_step_end(self, ctx: StepContext) -> None:
         assert ctx.metrics is not None
         self.readings.append((ctx.step, ctx.metrics[self.metric]))
+        self._count(ctx.metrics[self.metric])
         self._judge(ctx)
 
     def _judge(self, ctx: StepContext) -> None:
         """After each new reading."""
 
-    def _best_and_wait(self) -> tuple[float, int]:
-        """The best reading, and how many have followed it."""
-        sign = 1 if self.mode == "min" else -1
-        best, waited = math.inf, 0
+    def _recount(self) -> None:
+        self._best, self._waited = math.inf if self.mode == "min" else -math.inf, 0
         for _, value in self.readings:
-            is_better = sign * value < best - self.min_delta
-            best, waited = (sign * value, 0) if is_better else (best, waited + 1)
-        return sign * best, waited
+            self._count(value)
+
+    def _count(self, value: float) -> None:
+        """Keeps track of the best reading, and of how many have followed it."""
+        sign = 1 if self.mode == "min" else -1
+        is_better = sign * value < sign * self._best - self.min_delta
+        self._best, self._waited = (value, 0) if is_better else (self._best, self._waited + 1)
 
     def state_dict(self) -> dict[str, Any]:
         return {self.metric: self.readings}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.readings = list(state.get(self.metric, ()))
+        self._recount()
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
@@ -89,7 +94,7 @@ class EarlyStopping(_Plateau):
         self._judge(ctx)
 
     def _judge(self, ctx: StepContext) -> None:
-        best, waited = self._best_and_wait()
+        best, waited = self._best, self._waited
         if waited >= self.patience:
             ctx.request_stop(f"{self.metric} has not improved on {best:.4g} in {waited} tries")
 
@@ -132,7 +137,7 @@ class ReduceOnPlateau(_Plateau):
         require_setting(info.state_specs.opt_state, self.hyperparam)
 
     def _judge(self, ctx: StepContext) -> None:
-        best, waited = self._best_and_wait()
+        best, waited = self._best, self._waited
         if waited and waited % self.patience == 0 and (state := ctx.state):
             new, news = reduce_setting(
                 state.opt_state, self.hyperparam, self.factor, self.min_value

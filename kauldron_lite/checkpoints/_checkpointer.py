@@ -1,6 +1,5 @@
 """When to save, what to keep, and where to resume."""
 
-import bisect
 import contextlib
 import dataclasses
 import datetime
@@ -32,6 +31,7 @@ from kauldron_lite.checkpoints._errors import (
     MissingCheckpointError,
 )
 from kauldron_lite.checkpoints._manifest import Manifest, to_json
+from kauldron_lite.checkpoints._rotation import Policy, Rotation
 from kauldron_lite.checkpoints._store import Store
 
 _log = logging.getLogger(__name__)
@@ -48,6 +48,7 @@ class _Saves:
     initial: _frozen.Fingerprints = dataclasses.field(default_factory=dict)  # Unchanged so far
     way_back_to: int | None = None
     keeps_everything: bool = False
+    rotation: Rotation = dataclasses.field(default_factory=Rotation)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -273,12 +274,12 @@ class Checkpointer(BaseCheckpointer):
 
     def _rank(self, manifest: Manifest) -> tuple[float, int]:
         """Larger is better. Of equal metrics the earlier wins; with none, the later."""
-        if name := self._best_metric_name(manifest.metrics):
+        if self.best_metric_path and (name := self._best_metric_name(manifest.metrics)):
             return manifest.metrics[name] * (1 if self.best_mode == "max" else -1), -manifest.step
         return -math.inf, manifest.step
 
     def _manifests(self) -> list[Manifest]:
-        """Those that can be read. The others are neither ranked nor ever deleted."""
+        """Those that can be read."""
         store, manifests = self._store, []
         for step in store.steps():
             with contextlib.suppress(CheckpointError):
@@ -286,24 +287,14 @@ class Checkpointer(BaseCheckpointer):
         return manifests
 
     def _delete_old(self, just_saved: int, saves: _Saves) -> None:
+        saves.rotation.forget(just_saved)
         if self.max_to_keep is None or saves.keeps_everything:
             return
-        manifests = self._manifests()
-        keep = {
-            manifest.step for manifest in sorted(manifests, key=self._rank)[-self.max_to_keep :]
-        }
-        keep |= {just_saved, *self.all_steps[-1:]}
-        if saves.way_back_to is not None:  # The one after it will be the next way back.
-            steps = [manifest.step for manifest in manifests]
-            place = bisect.bisect(steps, saves.way_back_to)
-            keep |= set(steps[max(place - 1, 0) : place + 1])
-        last_kept = -math.inf
-        for manifest in manifests:
-            interval, period = self.keep_time_interval, self.keep_period
-            if interval is not None and manifest.time - last_kept >= interval.total_seconds():
-                last_kept = manifest.time
-            elif manifest.step not in keep and not (period and manifest.step % period == 0):
-                try:
-                    self._store.delete(manifest.step)
-                except OSError as error:
-                    _log.warning("Could not delete %s: %s", self.path(manifest.step), error)
+        interval = self.keep_time_interval
+        seconds = None if interval is None else interval.total_seconds()
+        policy = Policy(self.max_to_keep, self._rank, self.keep_period, seconds, saves.way_back_to)
+        for step in saves.rotation.expendable(self._store, policy, just_saved):
+            try:
+                self._store.delete(step)
+            except OSError as error:
+                _log.warning("Could not delete %s: %s", self.path(step), error)

@@ -14,7 +14,7 @@ from kauldron_lite.checkpoints._leaves import Spec
 
 FILE_NAME = "manifest.json"
 VERSION = 2
-_READABLE = (1, 2)  # They differ only in the loop's `progress`, and in `frozen`.
+_READABLE = (2, 1)  # They differ only in the loop's `progress`, and in `frozen`.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -54,16 +54,16 @@ class Manifest:
             fields = json.loads(content)
             # Summed with the versions that we know, so that a flipped bit there is no newer format.
             crc32 = fields.pop("crc32", None)
-            summed = [x for x in _READABLE if crc32 == _crc32({**fields, "version": x})]
+            summed = next((x for x in _READABLE if crc32 == _crc32({**fields, "version": x})), None)
             version = fields.pop("version")
         except (ValueError, TypeError, KeyError, AttributeError):
-            summed, version = [], None
+            summed = version = None
         if not summed and isinstance(version, int) and version > VERSION:
             raise CheckpointError(
                 f"{folder} has format version {version}, and this kauldron_lite reads up to "
                 f"version {VERSION}. Upgrade kauldron_lite."
             )
-        if version not in summed:
+        if not summed or version != summed:
             raise DamagedCheckpointError(f"{folder} is damaged: {FILE_NAME} fails its checksum.")
         leaves = fields.pop("leaves").items()
         return cls(**fields, leaves={name: Spec(tuple(s), *rest) for name, (s, *rest) in leaves})
@@ -80,10 +80,12 @@ def checksum(file: epath.Path) -> list[int]:
 
 def to_json(value: Any, place: str) -> Any:
     """A copy of `value` in JSON's types. It refuses what would come back as something else."""
-    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
-        return {key: to_json(item, f"{place}.{key}") for key, item in value.items()}
+    if type(value) in (int, float, str):  # A long run's history is mostly these.
+        return value
     if isinstance(value, list | tuple):
         return [to_json(item, f"{place}[{index}]") for index, item in enumerate(value)]
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        return {key: to_json(item, f"{place}.{key}") for key, item in value.items()}
     plain = np.asarray(value).item() if getattr(value, "shape", None) == () else value
     if plain is None or isinstance(plain, str | int | float):
         return plain

@@ -38,8 +38,8 @@ class Store:
 
     def folders(self) -> list[int]:
         """The steps that have a folder, whatever is in it."""
-        found = _children(self.root, r"ckpt_(0|[1-9][0-9]*)")
-        return sorted(int(folder.name.removeprefix("ckpt_")) for folder in found)
+        found = _names(self.root, r"ckpt_(0|[1-9][0-9]*)")
+        return sorted(int(name.removeprefix("ckpt_")) for name in found)
 
     def steps(self) -> list[int]:
         """The steps that were committed."""
@@ -170,10 +170,15 @@ def _token() -> str:
 
 
 def _children(folder: epath.Path, pattern: str) -> list[epath.Path]:
-    try:
-        return [child for child in folder.iterdir() if re.fullmatch(pattern, child.name)]
+    return [folder / name for name in _names(folder, pattern)]
+
+
+def _names(folder: epath.Path, pattern: str) -> list[str]:
+    try:  # Every save lists all checkpoints, and making a path of each is slow.
+        names = [x.name for x in folder.iterdir()] if is_remote(folder) else os.listdir(folder)
     except (FileNotFoundError, NotADirectoryError):
         return []
+    return list(filter(re.compile(pattern).fullmatch, names))
 
 
 def _walk(folder: epath.Path, prefix: str = "") -> Iterator[tuple[str, epath.Path, bool]]:

@@ -6,6 +6,7 @@ import os
 import tempfile
 import time
 import weakref
+from collections import deque
 from typing import IO, Any
 
 from etils import epath
@@ -16,6 +17,7 @@ from kauldron_lite._paths import as_path, is_remote
 from kauldron_lite.writers._base import WriterBase
 
 _SECONDS_BETWEEN_UPLOADS = 60
+_RECENT_RECORDS = 4096
 
 
 class LogFile:
@@ -53,7 +55,7 @@ class LogFile:
         return False
 
     def write(self, record: bytes, *, over: bytes = b"") -> None:
-        """Appends `record` or puts it over the last, no longer one. A failure changes nothing."""
+        """Appends `record`, or puts it over a no longer end of the file. A failure undoes it."""
         start = self._size - len(over)
         try:
             self._file.seek(start)
@@ -95,7 +97,9 @@ class Output:
     folder: epath.Path
     file: LogFile | None = None
     last_step: int | None = None
-    last_record: bytes = b""
+    recent: deque[tuple[int, bytes]] = dataclasses.field(  # The last steps and their records
+        default_factory=lambda: deque(maxlen=_RECENT_RECORDS)
+    )
 
     def is_open(self) -> bool:
         """Whether `file` can take a record. One that was removed, replaced or cut is closed."""

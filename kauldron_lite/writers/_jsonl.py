@@ -1,6 +1,7 @@
 """`metrics.jsonl`: strict JSON, one object a step, in the order of the steps."""
 
 import dataclasses
+import itertools
 import json
 import logging
 import math
@@ -32,14 +33,20 @@ class JsonlWriter(FileWriter):
         if not (output.is_open() and output.file):
             _keep_rows(output, until=math.inf)
             output.file = LogFile(output.folder / METRICS_FILE)
-        if output.last_step is not None and step < output.last_step:
+        recent = output.recent
+        if len(recent) == recent.maxlen and step < recent[0][0]:
             self.close()
             _insert_row(output.folder, row)
             return
-        old = output.last_record if step == output.last_step else b""
-        line = _encode(json.loads(old) | row if old else row, width=len(old))
-        output.file.write(line, over=old)
-        output.last_step, output.last_record = step, line
+        # What is logged when a save ends belongs before the rows that were written meanwhile.
+        old = dict(itertools.takewhile(lambda record: record[0] >= step, reversed(recent)))
+        line = old.get(step, b"")
+        new = old | {step: _encode(json.loads(line) | row if line else row, width=len(line))}
+        records = sorted(new.items())
+        output.file.write(b"".join(x for _, x in records), over=b"".join(reversed(old.values())))
+        for _ in old:
+            recent.pop()
+        recent.extend(records)
 
     def rewind(self, step: int) -> None:
         if self._output:
@@ -52,14 +59,16 @@ class JsonlWriter(FileWriter):
 
 
 def _keep_rows(output: Output, *, until: float) -> None:
-    """Leaves only the whole rows up to a step in the file, and notes the last of them."""
+    """Leaves only the whole rows up to a step in the file, and notes the last ones."""
     lines, kept = read_lines(output.folder), []
-    output.last_step = None
+    output.recent.clear()
     for number, line in enumerate(lines, start=1):
         row = decode_row(line)
         if row and row["step"] <= until:
             kept.append(line.removesuffix(b"\n") + b"\n")
-            output.last_step, output.last_record = row["step"], kept[-1]
+            if output.recent and row["step"] <= output.recent[-1][0]:  # In an edited file.
+                output.recent.clear()
+            output.recent.append((row["step"], kept[-1]))
         elif not row and line.endswith(b"\n"):
             _logger.warning(
                 "Dropping the damaged line %d of %s.", number, output.folder / METRICS_FILE

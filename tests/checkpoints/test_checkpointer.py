@@ -13,6 +13,7 @@ from kauldron_lite.checkpoints import (
     CheckpointError,
     MissingCheckpointError,
     NoopCheckpointer,
+    _manifest,
     _orbax,
     _writing,
 )
@@ -119,6 +120,25 @@ def test_a_missing_step_names_the_others(saved, state_at):
 def test_retention(saved, options, kept):
     ckpt = saved(1, 2, 3, 4, 5, **options)
     assert sorted(x.name for x in ckpt.path(1).parent.iterdir()) == [f"ckpt_{n}" for n in kept]
+
+
+def test_a_save_does_not_read_every_kept_manifest_again(tmp_path, state_at, monkeypatch):
+    ckpt = Checkpointer(workdir=tmp_path, max_to_keep=1, keep_period=1)
+    save_with(ckpt, state_at, "", [None] * 4)
+    read, seen = _manifest.Manifest.read, set()
+    monkeypatch.setattr(_manifest.Manifest, "read", lambda x: seen.add(x.name) or read(x))
+    with ckpt:
+        ckpt.save(state_at(5), step=5)
+    assert (seen, ckpt.all_steps) == ({"ckpt_5"}, [1, 2, 3, 4, 5])
+
+
+def test_the_best_gives_up_its_place_once_it_is_damaged(tmp_path, state_at):
+    ckpt = Checkpointer(workdir=tmp_path, max_to_keep=1, best_metric_path="eval/metrics/x")
+    save_with(ckpt, state_at, "eval/metrics/x", [9, 5])
+    (ckpt.path(1) / "manifest.json").write_text("{}")
+    with ckpt:
+        ckpt.save(state_at(3), step=3, metrics={"eval/metrics/x": 1})
+    assert (ckpt.all_steps, ckpt.best_step) == ([1, 2, 3], 2)
 
 
 def test_retention_by_time(saved, monkeypatch):

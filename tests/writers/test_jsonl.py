@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from kauldron_lite._errors import UserError
-from kauldron_lite.writers import JsonlWriter, read_rows
+from kauldron_lite.writers import JsonlWriter, _files, read_rows
 
 
 @pytest.fixture
@@ -30,6 +30,32 @@ def steps(path):
 def test_a_row_is_visible_with_no_flush(writer, path):
     writer.write_scalars(100, {"losses/total": 0.31})
     assert path.read_text() == '{"step": 100, "losses/total": 0.31}\n'
+
+
+@pytest.mark.parametrize("remembered", [3, 4096])
+def test_rows_come_in_any_order(remembered, tmp_path, path, monkeypatch):
+    monkeypatch.setattr(_files, "_RECENT_RECORDS", remembered)
+    writer, expected, rng = JsonlWriter(workdir=tmp_path), {}, np.random.default_rng(0)
+    for newest in range(60):
+        step, row = max(newest - int(rng.integers(8)), 0), {"ab"[newest % 2]: 10 ** (newest % 7)}
+        writer.write_scalars(step, row)
+        expected[step] = expected.get(step, {"step": step}) | row
+        assert read_rows(path.parent) == [expected[step] for step in sorted(expected)]
+
+
+def test_a_late_row_rewrites_only_the_end_of_the_file(writer, path):
+    for step in (1, 2, 3):
+        writer.write_scalars(step, {"a": step})
+    before = path.stat()
+    writer.write_scalars(2, {"b": 0})
+    assert os.path.samestat(path.stat(), before)
+
+
+def test_a_step_that_stands_twice_is_not_written_over(writer, path):
+    path.parent.mkdir()
+    path.write_text('{"step": 1, "long": 12345}\n{"step": 1, "a": 1}\n')
+    writer.write_scalars(1, {"b": 2})
+    assert read_rows(path.parent) == [{"step": 1, "long": 12345}, {"step": 1, "a": 1, "b": 2}]
 
 
 def test_numbers_are_exact(writer, path):
