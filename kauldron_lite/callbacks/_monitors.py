@@ -18,15 +18,18 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(kw_only=True, eq=False)
 class Throughput(Callback):
-    """Logs tokens a second and model FLOPs utilisation (MFU). It needs `Trainer.tokens`.
+    """Logs tokens a second, with `Trainer.tokens`, and model FLOPs utilisation (MFU).
 
     The tags are `perf_stats/tokens_per_sec` and `perf_stats/mfu`. Compilation, evaluation and
     saving are left out of the time.
 
     Attributes:
         when: The steps to log at.
-        flops_per_token: The model's operations for one token, forward and backward.
-        peak_flops: The operations a second of one device. MFU needs this and `flops_per_token`.
+        flops_per_token: The model's operations for one token, forward and backward. By default
+            those of the step's matrix products and convolutions are counted for each shape of
+            batch, without recomputation. A `while_loop` in the model counts once.
+        peak_flops: The operations a second of one device, such as 989e12 for an H100 SXM in
+            bfloat16. MFU needs it.
     """
 
     when: Trigger = EveryNSteps(100)
@@ -35,11 +38,13 @@ class Throughput(Callback):
 
     def __post_init__(self) -> None:
         given = [x for x in (self.flops_per_token, self.peak_flops) if x is not None]
-        if len(given) == 1 or not all(x > 0 for x in given):
-            raise UserError("For MFU, Throughput needs a positive flops_per_token and peak_flops.")
+        if (given and self.peak_flops is None) or not all(x > 0 for x in given):
+            raise UserError(
+                "For MFU, Throughput needs a positive peak_flops, and any flops_per_token positive."
+            )
 
     def _prepare(self, info: RunInfo) -> None:
-        if info.trainstep.tokens is None:
+        if info.trainstep.tokens is None and not self._counts_flops:
             raise UserError("Set Trainer.tokens, as in kd.train.TokenCount(key='batch.tokens').")
         self._devices = info.trainstep.sharding.device_mesh.size
 
@@ -47,18 +52,27 @@ class Throughput(Callback):
         self._last, self._rewinds = self._reading(ctx), ctx.rewinds
 
     def on_step_end(self, ctx: StepContext) -> None:
-        (tokens, seconds), self._last = self._last, self._reading(ctx)
+        (tokens, flops, start), self._last = self._last, self._reading(ctx)
         has_rewound, self._rewinds = ctx.rewinds != self._rewinds, ctx.rewinds
-        if ctx.tokens_seen is None or tokens is None or has_rewound:
+        if has_rewound:
             return
-        rate = (ctx.tokens_seen - tokens) / (self._last[1] - seconds)
-        ctx.log({"perf_stats/tokens_per_sec": rate, "perf_stats/tokens_seen": ctx.tokens_seen})
-        if self.flops_per_token and self.peak_flops:
-            peak = self.peak_flops * self._devices
-            ctx.log({"perf_stats/mfu": rate * self.flops_per_token / peak})
+        flops, seconds = self._last[1] - flops, self._last[2] - start
+        if ctx.tokens_seen is not None and tokens is not None:
+            rate = (ctx.tokens_seen - tokens) / seconds
+            ctx.log({"perf_stats/tokens_per_sec": rate, "perf_stats/tokens_seen": ctx.tokens_seen})
+            flops += (ctx.tokens_seen - tokens) * (self.flops_per_token or 0)
+        elif self.flops_per_token:
+            return
+        if self.peak_flops:
+            ctx.log({"perf_stats/mfu": flops / seconds / (self.peak_flops * self._devices)})
 
-    def _reading(self, ctx: StepContext) -> tuple[int | None, float]:
-        return ctx.tokens_seen, ctx._controls("log").train_seconds()
+    @property
+    def _counts_flops(self) -> bool:
+        return self.peak_flops is not None and self.flops_per_token is None
+
+    def _reading(self, ctx: StepContext) -> tuple[int | None, float, float]:
+        run = ctx._controls("log")
+        return ctx.tokens_seen, run.train_flops() if self._counts_flops else 0, run.train_seconds()
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)

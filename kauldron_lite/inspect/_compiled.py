@@ -11,9 +11,16 @@ import psutil
 from kauldron_lite._errors import UserError
 from kauldron_lite.data import Stream, chain_of
 from kauldron_lite.inspect._collectives import Collective, find_collectives
-from kauldron_lite.inspect._flops import Flops, count_flops
 from kauldron_lite.loop import usual_batches
-from kauldron_lite.step import Batches, ChunkProgram, equations, source_spec_of, specs_of
+from kauldron_lite.step import (
+    Batches,
+    ChunkProgram,
+    Flops,
+    count_flops,
+    equations,
+    source_spec_of,
+    specs_of,
+)
 from kauldron_lite.train import Trainer
 
 # With no GPU to try them on, XLA guesses the tiles of its own products, and fails for some shapes.
@@ -55,9 +62,7 @@ class CompiledStep:
 
 def compile_step(trainer: Trainer, capacity: int | None = None) -> CompiledStep:
     """Compiles for the devices of `trainer.sharding`. If they are not here, give their bytes."""
-    ds, state = trainer.train_ds, trainer.state_specs
-    stream = Stream(ds, source_spec_of(trainer.trainstep, ds))
-    batches = usual_batches(stream, trainer.sharding, capacity)
+    state, batches = trainer.state_specs, _batches(trainer, capacity)
     options = None
     if capacity is None:
         capacity = _capacity_here(trainer)
@@ -69,7 +74,7 @@ def compile_step(trainer: Trainer, capacity: int | None = None) -> CompiledStep:
         "Optimizer state": _bytes_on_a_device(state.opt_state),
         "Data": _bytes_on_a_device((batches.stacked, batches.examples)),
     }
-    lowered = _lower(trainer, batches, chain_of(ds).traced(stream.batch_spec))
+    lowered = lower_step(trainer, batches)
     flops = count_flops(trainer.trainstep.step, specs_of(state), trainer.batch_spec)
     try:
         compiled = lowered.compile(options)
@@ -86,16 +91,25 @@ def compile_step(trainer: Trainer, capacity: int | None = None) -> CompiledStep:
     return CompiledStep(memory, capacity, flops, compiled.as_text())
 
 
-def _lower(trainer: Trainer, batches: Batches, transforms: Any) -> jax.stages.Lowered:
+def lower_step(trainer: Trainer, batches: Batches | None = None) -> jax.stages.Lowered:
+    """The loop's program, ready to compile."""
     program = ChunkProgram.plan(
         trainer.trainstep,
         trainer.state_specs,
         trainer.batch_spec,
         errors=trainer.checkify_error_categories,
         deterministic=trainer.setup.deterministic,
-        transforms=transforms,
+        transforms=chain_of(trainer.train_ds).traced(_stream(trainer).batch_spec),
     )
-    return program.lower(trainer.state_specs, batches)
+    return program.lower(trainer.state_specs, batches or _batches(trainer, None))
+
+
+def _batches(trainer: Trainer, capacity: int | None) -> Batches:
+    return usual_batches(_stream(trainer), trainer.sharding, capacity)
+
+
+def _stream(trainer: Trainer) -> Stream:
+    return Stream(trainer.train_ds, source_spec_of(trainer.trainstep, trainer.train_ds))
 
 
 def _capacity_here(trainer: Trainer) -> int:

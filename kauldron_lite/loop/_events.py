@@ -135,3 +135,6 @@ class Events:
 
     def train_seconds(self) -> float:
         return self._clock.training
+
+    def train_flops(self) -> int:
+        return self._executor.flops()

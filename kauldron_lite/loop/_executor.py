@@ -30,6 +30,7 @@ from kauldron_lite.step import (
     ChunkResult,
     release_compiler_memory,
     require_same_specs,
+    specs_of,
 )
 
 _IN_FLIGHT = 2
@@ -92,6 +93,7 @@ class _Queued(NamedTuple):
     """A chunk in flight: one dispatch for each run of batches of one shape."""
 
     block: Block
+    layouts: list[Hashable]
     args: list[ChunkArgs]
     results: list[ChunkResult]
 
@@ -110,7 +112,8 @@ class Executor:
     ) -> None:
         self._program, self._guard, self._clock = program, guard, clock
         self._in_flight: collections.deque[_Queued] = collections.deque()
-        self._compiled: set[Hashable] = set()
+        self._flops: dict[Hashable, Callable[[], int]] = {}  # For each layout that has compiled
+        self._updates: collections.Counter[Hashable] = collections.Counter()
         most = MAX_CHUNK if program.fused else 1
         self._max_length = most if isinstance(max_length, str) else min(max_length, most)
         self._length, self._busy_since, self._stop = 1, 0.0, 0
@@ -163,6 +166,10 @@ class Executor:
         leaves = jax.tree.leaves(self.state)
         return self.queued == self.step and not any(leaf.is_deleted() for leaf in leaves)
 
+    def flops(self) -> int:
+        """The model's FLOPs in the updates of this launch."""
+        return sum(count * self._flops[layout]() for layout, count in self._updates.items())
+
     def snapshot(self) -> TrainState:
         """The state, for someone who may keep it. The next chunk then works on a copy."""
         assert not self._in_flight
@@ -199,14 +206,19 @@ class Executor:
         stop, bounds = min(stop, self._guard.next_review(self.queued) or stop), plan.bounds
         if self._guard.is_active:
             bounds = HaltBounds.tightest([bounds, self._guard.bounds(self.queued)])
-        chunk, refuse = _Queued(block, [], []), bool(plan.retry and plan.retry.is_refused)
+        chunk, refuse = _Queued(block, [], [], []), bool(plan.retry and plan.retry.is_refused)
         for x in block.between(self.queued, stop):
             args = ChunkArgs(x.first, x.start, x.stop, x.stop == measured, bool(plan.retry), refuse)
-            is_new = (layout := x.batches.layout) not in self._compiled
+            is_new = (layout := x.batches.layout) not in self._flops
             with self._clock.on("compilation") if is_new else contextlib.nullcontext():
                 self.state, result = self._program(self._own(), x.batches, args, bounds)
-            self._compiled.add(layout)
+            if is_new:
+                specs = specs_of(self.state), specs_of(x.batches)
+                self._flops[layout] = functools.cache(
+                    functools.partial(self._program.flops, *specs)
+                )
             release_compiler_memory()
+            chunk.layouts.append(layout)
             chunk.args.append(args)
             chunk.results.append(result)
             self.queued = x.stop
@@ -215,7 +227,7 @@ class Executor:
         self._in_flight.append(chunk)
 
     def _collect(self) -> Chunk:
-        block, args, results = self._in_flight.popleft()
+        block, layouts, args, results = self._in_flight.popleft()
         last = jax.device_get(results[-1])
         if last.halted:  # Every dispatch after the first to halt has done nothing.
             results = results[: next(i for i, x in enumerate(results) if x.halted) + 1]
@@ -227,6 +239,8 @@ class Executor:
         stop = int(last.step)
         columns = jax.device_get([(x.losses, x.tokens, x.grad_norms) for x in results[:-1]])
         counts = [min(x.stop, stop) - x.start for x in args]
+        for layout, count in zip(layouts, counts, strict=True):
+            self._updates[layout] += max(count, 0)
         losses, tokens, norms = jax.tree.map(
             lambda *parts: np.concatenate([x[:n] for x, n in zip(parts, counts, strict=False)]),
             *columns,

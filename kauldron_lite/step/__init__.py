@@ -15,6 +15,8 @@ from kauldron_lite.step._compiler import determinism_options as determinism_opti
 from kauldron_lite.step._compiler import operations as operations
 from kauldron_lite.step._compiler import release_compiler_memory as release_compiler_memory
 from kauldron_lite.step._convolutions import is_slow_in_loop as is_slow_in_loop
+from kauldron_lite.step._flops import Flops as Flops
+from kauldron_lite.step._flops import count_flops as count_flops
 from kauldron_lite.step._forward import Auxiliaries, forward, forward_with_loss
 from kauldron_lite.step._gauges import TokenCount
 from kauldron_lite.step._linen import kind_of as kind_of

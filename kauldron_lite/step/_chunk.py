@@ -25,6 +25,7 @@ from kauldron_lite.state import AuxiliariesState, TrainState
 from kauldron_lite.step._batches import Batches
 from kauldron_lite.step._compiler import loop_options, operations
 from kauldron_lite.step._convolutions import is_slow_in_loop
+from kauldron_lite.step._flops import count_flops
 from kauldron_lite.step._gauges import gauges
 from kauldron_lite.step._numbers import NUMBERS, Lifter
 from kauldron_lite.step._program import Program
@@ -126,6 +127,12 @@ class ChunkProgram:
     def lower(self, state: TrainState, batches: Batches) -> jax.stages.Lowered:
         """The program, ready to compile. Calls find the result in JAX's cache."""
         return self._specialise(state, batches).lower(state, batches, *self._placeholders)
+
+    def flops(self, state: TrainState, batches: Batches) -> int:
+        """The model's FLOPs in one update on such batches."""
+        specs = specs_of(state), jax.eval_shape(Batches.at, batches, 0)
+        step = functools.partial(self.trainstep.step, return_losses=True)
+        return count_flops(step, *specs, recomputed=False).total
 
     def _specialise(self, state: TrainState, batches: Batches) -> Any:
         step, key = self.trainstep, (self.errors, self.fused, self.guarded, repr(self.options))

@@ -1,5 +1,6 @@
 import json
 
+import flax.linen as nn
 import numpy as np
 import pytest
 
@@ -78,6 +79,45 @@ def test_throughput(tmp_path):
     assert row["perf_stats/tokens_seen"] == 10 * 8 * 4
     assert row["perf_stats/tokens_per_sec"] > 0
     assert row["perf_stats/mfu"] == pytest.approx(row["perf_stats/tokens_per_sec"] * 6 / 2e9)
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, nn.remat], ids=["plain", "recomputed"])
+def test_mfu_counts_the_products_of_each_shape_of_batch(wrap, tmp_path):
+    class Model(nn.Module):
+        x: kd.kontext.Key = "batch.x"
+
+        @nn.compact
+        def __call__(self, x):
+            def layer(_, x):
+                return nn.tanh(nn.Dense(3)(x))
+
+            return wrap(layer)(self, x)
+
+    def source():
+        return ({"x": np.ones((size, 5), np.float32)} for size in [2, 2, 4, 2, 6, 6])
+
+    meter = kd.callbacks.Throughput(when=kd.callbacks.EveryNSteps(3), peak_flops=1e3)
+    toys.trainer(
+        model=Model(),
+        train_ds=kd.data.IterablePipeline(source=source, num_epochs=1),
+        train_losses={"value": kd.losses.Value(values="preds")},
+        train_metrics={},
+        num_train_steps=6,
+        tokens=kd.train.TokenCount(key="batch.x"),
+        callbacks={"speed": meter},
+        sharding=kd.sharding.ShardingStrategy(devices=2),
+        workdir=tmp_path,
+    ).train()
+    rows = [row for row in kd.train.read_rows(tmp_path / "train") if "perf_stats/mfu" in row]
+    # Each input meets three weights, forward and for their gradient.
+    per_token = [row["perf_stats/mfu"] * 2e3 / row["perf_stats/tokens_per_sec"] for row in rows]
+    assert per_token == pytest.approx([2 * 2 * 3] * 2)
+
+
+def test_mfu_needs_no_tokens(tmp_path):
+    meter = kd.callbacks.Throughput(when=kd.callbacks.Once(10), peak_flops=1e12)
+    toys.trainer(callbacks={"speed": meter}, workdir=tmp_path).train()
+    assert 0 < kd.train.read_rows(tmp_path / "train")[-1]["perf_stats/mfu"] < 1
 
 
 def test_layer_statistics(tmp_path):

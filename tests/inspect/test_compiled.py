@@ -10,9 +10,8 @@ import pytest
 
 from kauldron_lite import inspect, kd
 from kauldron_lite.inspect._collectives import find_collectives
-from kauldron_lite.inspect._flops import count_flops
 from kauldron_lite.loop import _source
-from kauldron_lite.step import ChunkProgram
+from kauldron_lite.step import ChunkProgram, count_flops
 from tests import toys
 
 GIB = 2**30

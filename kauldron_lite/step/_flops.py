@@ -18,27 +18,33 @@ class Flops(NamedTuple):
     is_lower_bound: bool  # A loop of unknown length has been counted once.
 
 
-def count_flops(function: Callable[..., Any], *args: Any) -> Flops:
+def count_flops(function: Callable[..., Any], *args: Any, recomputed: bool = True) -> Flops:
     """For one call, less what no result depends on. A condition takes its dearest branch.
+
+    Without `recomputed`, what `jax.checkpoint` computes a second time is left out.
 
     >>> import jax.numpy as jnp
     >>> count_flops(jnp.matmul, jnp.ones((2, 3)), jnp.ones((3, 5))).total
     60
     """
     jaxpr = jax.make_jaxpr(function)(*args).jaxpr
-    return _in_program(partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0])
+    return _in_program(partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0], recomputed)
 
 
-def _in_program(jaxpr: Any) -> Flops:
-    parts = [_in_equation(equation) for equation in jaxpr.eqns]
+def _in_program(jaxpr: Any, recomputed: bool) -> Flops:
+    parts = [
+        _in_equation(equation, recomputed)
+        for equation in jaxpr.eqns
+        if recomputed or "rematted_computation" not in str(equation.source_info.name_stack)
+    ]
     return Flops(sum(x.total for x in parts), any(x.is_lower_bound for x in parts))
 
 
-def _in_equation(equation: Any) -> Flops:
+def _in_equation(equation: Any, recomputed: bool) -> Flops:
     name, params = equation.primitive.name, equation.params
     if multiplications := _multiplications(equation):
         return Flops(2 * multiplications, False)
-    parts = [_in_program(jaxpr) for jaxpr in _programs(list(params.values()))]
+    parts = [_in_program(jaxpr, recomputed) for jaxpr in _programs(list(params.values()))]
     counts = [x.total for x in parts]
     count = max(counts) if name == "cond" else sum(counts)
     if name == "scan":
