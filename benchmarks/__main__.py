@@ -19,24 +19,28 @@ from benchmarks import lora, speed, sweeps
 from benchmarks.workloads import WORKLOADS, flops_per_token
 
 # For each workload, its other arms, and the least ratio of ours to each on the CPU and on a GPU.
+TORCH = {"PyTorch, eager": (None, None), "torch.compile": (None, None)}
 SPEED_TARGETS = {
-    "tiny": {"hand-written": (2, None), "Keras": (1, None), "Kauldron": (8, None)},
-    "mlp": {"hand-written": (0.97, 7), "Keras": (None, 3), "Kauldron": (None, 12)},
+    "tiny": {"hand-written": (2, None), "Keras": (1.3, None), "Kauldron": (8, None), **TORCH},
+    "mlp": {"hand-written": (0.97, 10), "Keras": (None, 3), "Kauldron": (None, 12), **TORCH}
+    | {"torch.compile": (2, None)},
     "tiny_styles": {"nnx.jit": (3, None), "eqx.filter_jit": (3, None)},
     "styles": {"nnx.jit": (None, None), "eqx.filter_jit": (None, None)},
     "watched": {},
     "guarded": {},
-    "streamed": {"hand-written": (None, 4)},
+    "streamed": {"hand-written": (None, 4), **TORCH},
     "augmented": {"host transforms": (4, 4)},
-    "cnn": {"hand-written": (0.97, 1.7)},
-    "gpt": {"hand-written": (0.97, None)},
-    "gpt2": {"PyTorch": (None, 1)},
+    "cnn": {"hand-written": (0.97, 2), **TORCH, "torch.compile": (1.1, None)},
+    "cnn_bfloat16": {**TORCH, "torch.compile": (1, None)},
+    "gpt": {"hand-written": (0.97, None), **TORCH, "torch.compile": (1, None)},
+    "gpt2": {"torch.compile": (None, 1.05)},
 }
 # Our other arms of a workload, and the share of the plain one's speed that each must keep.
 STYLES = {"ours, NNX": 0.9, "ours, Equinox": 0.9}
 VARIANTS = {
     "watched": {"ours + callback": 0.95, "ours + armed hook": 0.95},
     "guarded": {"ours + armed guard": 0.95},
+    "cnn": {"ours, microbatches": 0.9},
     "tiny_styles": STYLES,
     "styles": STYLES,
 }
@@ -50,6 +54,12 @@ OTHERS = {
     "shapes": ("Batches of three widths", "µs a step", ["<= 1.5"]),
     "tiny_shapes": ("The same, with a tiny model", "µs a step", ["<= 1.5"]),
     "microbatches": ("Temporary memory of a small GPT", "MB", ["<= 0.25"]),
+    "step_memory": ("The step's memory with Adam", "MB", ["<= 1.1"]),
+    "step_memory.with_ema": ("The same, with an EMA", "MB", ["<= 1.1"]),
+    "step_memory.with_clipping": ("The same, with clipping", "MB", ["<= 1.1"]),
+    "resident": ("Peak memory to save and resume 1 GB", "MB", ["<= 1.3"]),
+    "compiling": ("Compiling a step of 2,000 leaves", "s", ["<= 1.3"]),
+    "long_run": ("Host time in a long run", "µs a step", ["<= 1.2"]),
     "saving": ("Stall for a save of 1 GB", "s", [""]),
     "tables": ("Loading a CSV of a million rows", "s", ["<= 2"]),
     "merging": ("Evaluating RocAuc", "s", ["<= 12"]),
@@ -81,7 +91,7 @@ def speed_rows(name, device, quick=False):
         return
     variants = VARIANTS.get(name, {})
     arms = ["ours", *variants, *SPEED_TARGETS[name]]
-    arms += ["baseline"] * bool(speed.BASELINE and not variants)
+    arms += ["baseline"] * bool(speed.BASELINE and (name == "cnn" or not variants))
     if quick:
         arms = [arm for arm in arms if speed.ARMS[arm][2] is None]
     results = speed.measure(name, steps, arms, rounds=3 if quick else workload.rounds)
@@ -114,7 +124,8 @@ def other_rows(name, device):
     title, unit, targets = OTHERS[name]
     if name == "ebm" and device != "cpu":
         targets = [">= 10"]
-    call = f"__import__('importlib').import_module('benchmarks.{name}').measure()"
+    name, _, function = name.partition(".")
+    call = f"__import__('importlib').import_module('benchmarks.{name}').{function or 'measure'}()"
     (arm, first), *others = in_own_process(call).items()
     yield title, arm, f"{first:.4g} {unit}"
     for (arm, figure), target in zip(others, targets, strict=False):

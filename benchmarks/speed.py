@@ -18,12 +18,14 @@ ARMS = {
     "nnx.jit": ("by_hand_instances", ("nnx",), None),
     "eqx.filter_jit": ("by_hand_instances", ("equinox",), None),
     "ours + armed guard": ("ours", ("guard",), None),
+    "ours, microbatches": ("ours", ("microbatches",), None),
     "host transforms": ("ours", ("on_host",), None),
     "baseline": ("ours", (), None),
     "hand-written": ("by_hand", (), None),
     "Keras": ("with_keras", (), "keras"),
     "Kauldron": ("with_kauldron", (), "kauldron"),
-    "PyTorch": ("with_torch", (), "torch"),
+    "PyTorch, eager": ("with_torch", ("eager",), "torch"),
+    "torch.compile": ("with_torch", ("compiled",), "torch"),
 }
 BASELINE = os.environ.get("BASELINE")  # Another checkout, whose own arm "ours" runs beside this.
 

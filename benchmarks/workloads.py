@@ -19,6 +19,7 @@ class Workload:
     gpt: dict[str, int] | None = None
     is_streamed: bool = False
     is_augmented: bool = False
+    precision: str = "float32"
     rounds: int = 15
 
     def arrays(self):
@@ -48,6 +49,9 @@ def _gpt(vocab_size, max_length, hidden_size, num_layers, num_heads):
     return locals()
 
 
+_CNN = Workload("CNN", 256, (16, 3000), widths=(256,), filters=(32, 64))
+_GPT2 = _gpt(50304, 1024, 768, 12, 12)
+
 WORKLOADS = {
     "tiny": Workload("Tiny MLP", 32, (15_000, 15_000), widths=(32,)),
     "mlp": Workload("MLP", 256, (700, 15_000), widths=(256, 256)),
@@ -59,9 +63,12 @@ WORKLOADS = {
     "augmented": Workload(
         "MLP, cropped and flipped", 256, (150, 1000), widths=(256, 256), is_augmented=True, rounds=9
     ),
-    "cnn": Workload("CNN", 256, (16, 3000), widths=(256,), filters=(32, 64), rounds=25),
+    "cnn": _CNN,
+    "cnn_bfloat16": dataclasses.replace(
+        _CNN, title="CNN, bfloat16", precision="bfloat16", rounds=9
+    ),
     "gpt": Workload("Small GPT", 8, (40, None), gpt=_gpt(512, 64, 128, 2, 4), rounds=45),
-    "gpt2": Workload("GPT-2 124M", 32, (None, 50), gpt=_gpt(50304, 1024, 768, 12, 12), rounds=7),
+    "gpt2": Workload("GPT-2 124M", 32, (None, 50), gpt=_GPT2, precision="bfloat16", rounds=7),
 }
 
 

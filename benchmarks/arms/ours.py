@@ -56,7 +56,8 @@ def build(workload, _steps, extra=None):
         model=model,
         optimizer=optimizer,
         train_losses={"xent": kd.losses.SoftmaxCrossEntropyWithIntLabels(**keys)},
-        precision="bfloat16" if workload.steps[0] is None else "float32",
+        precision=workload.precision,
+        num_microbatches=8 if extra == "microbatches" else 1,
         sharding=kd.sharding.ShardingStrategy(devices=1),
     )
 
@@ -65,7 +66,7 @@ def build(workload, _steps, extra=None):
     def train(steps):
         timer = Timer()
         timer.when = FirstAndLast(steps)
-        callbacks = {"timer": timer} | ({extra: extras[extra]} if extra else {})
+        callbacks = {"timer": timer} | ({extra: extras[extra]} if extra in extras else {})
         with tempfile.TemporaryDirectory() as workdir:
             trainer.replace(workdir=workdir, num_train_steps=steps, callbacks=callbacks).train(
                 state

@@ -1,4 +1,4 @@
-"""GPT-2 in PyTorch: `torch.compile`, autocast to bfloat16, SDPA and fused AdamW."""
+"""PyTorch, eager or compiled, at its best: data on the device, channels last, SDPA, fused Adam."""
 
 import time
 
@@ -42,20 +42,42 @@ class Gpt(nn.Module):
         return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
-def build(workload, _steps):
-    x, y = (torch.from_numpy(array).long().to(DEVICE) for array in workload.arrays().values())
-    model = torch.compile(Gpt(**workload.gpt).to(DEVICE))
-    optimizer = torch.optim.AdamW(model.parameters(), RATE, weight_decay=1e-4, fused=True)
+class Classifier(nn.Module):
+    def __init__(self, filters, widths):
+        super().__init__()
+        layers = []
+        for features in filters:
+            layers += nn.LazyConv2d(features, 3, padding=1), nn.ReLU(), nn.AvgPool2d(2)
+        self.convolutions, layers = nn.Sequential(*layers), []
+        for width in widths:
+            layers += nn.LazyLinear(width), nn.ReLU()
+        self.dense = nn.Sequential(*layers, nn.LazyLinear(10))
+
+    def forward(self, images, labels):
+        x = self.convolutions(images.permute(0, 3, 1, 2) / 255).permute(0, 2, 3, 1)
+        return functional.cross_entropy(self.dense(x.flatten(1)), labels)
+
+
+def build(workload, _steps, mode):
+    x, y = (torch.from_numpy(array) for array in workload.arrays().values())
+    x, y = (array.to("cpu" if workload.is_streamed else DEVICE) for array in (x, y.long()))
+    model = Gpt(**workload.gpt) if workload.gpt else Classifier(workload.filters, workload.widths)
+    model(x[:1].cpu(), y[:1].cpu())  # Lazy layers take their sizes.
+    model = model.to(DEVICE, memory_format=torch.channels_last)
+    model = torch.compile(model) if mode == "compiled" else model
+    decay = 1e-4 if workload.gpt else 0
+    optimizer = torch.optim.AdamW(model.parameters(), RATE, weight_decay=decay, fused=True)
 
     def train(steps):
         start, losses = time.perf_counter(), []
         for _ in range(steps):
-            rows = torch.randint(len(x), (workload.batch_size,), device=DEVICE)
-            with torch.autocast(DEVICE, torch.bfloat16):
-                loss = model(x[rows], y[rows])
+            rows = torch.randint(len(x), (workload.batch_size,), device=x.device)
+            with torch.autocast(DEVICE, torch.bfloat16, enabled=workload.precision == "bfloat16"):
+                loss = model(x[rows].to(DEVICE), y[rows].to(DEVICE))
             optimizer.zero_grad()
             loss.backward()
-            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            if workload.gpt:
+                nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             losses.append(loss.detach())
         last = losses[-1].item()

@@ -23,8 +23,9 @@ sys.exit(cli.main(sys.argv[1:]))
 """
 
 
-def test_kills_change_nothing(tmp_path, cache):
-    assert kill_and_resume(tmp_path, kills=3, seed=0, cache=cache).total() == 3
+@pytest.mark.parametrize(("processes", "kills"), [(1, 3), (2, 2)])
+def test_kills_change_nothing(processes, kills, tmp_path, cache):
+    assert kill_and_resume(tmp_path, kills, 0, cache, processes).total() == kills
 
 
 def test_signals_and_a_second_writer_change_nothing(tmp_path, cache):
