@@ -11,6 +11,8 @@ import griffe
 IMPLICIT_DATACLASSES = {"flax.linen.Module", "kauldron_lite.evals._base.EvaluatorBase"}
 DATACLASS = griffe.Decorator(griffe.ExprName("dataclasses.dataclass"), lineno=0, endlineno=0)
 BARE_DOCTEST = re.compile(r"^>>> .*?(?=\n\n|\Z)", re.MULTILINE | re.DOTALL)
+# Defaults whose names a reader cannot look up.
+SPELT_OUT = {"AUTO", "MAX_BYTES", "PLATFORMS", "_BYTES", "_IMAGE", "_TOKENS"}
 LISTS = (griffe.DocstringSectionAttributes, griffe.DocstringSectionParameters)
 
 
@@ -33,9 +35,15 @@ def listed(cls):
 
 
 def shown_default(default):
-    """`inherit("seed")` reads as `trainer.seed`."""
+    """`inherit("seed")` reads as `trainer.seed`, and a constant or a factory as what it gives."""
     if found := re.fullmatch(r"inherit\('(.*)'\)", str(default)):
         return f"trainer.{found[1]}".rstrip(".")
+    if found := re.fullmatch(r"\(lambda: (.*)\)\(\)", str(default)):
+        return found[1]
+    if found := re.fullmatch(r"functools\.partial\(([\w.]+), (.*)\)\(\)", str(default)):
+        return f"{found[1]}({found[2]})"
+    if isinstance(default, griffe.ExprName) and str(default) in SPELT_OUT:
+        return default.parent.modules_collection[default.canonical_path].value
     return default
 
 
@@ -78,6 +86,10 @@ class Reference(griffe.Extension):
         objects = list(walk(pkg))
         for docstring in filter(None, (x.docstring for x in objects)):
             docstring.value = BARE_DOCTEST.sub(r"```pycon\n\g<0>\n```", docstring.value)
+
+        for function in (x for x in objects if x.is_function):
+            for parameter in function.parameters:
+                parameter.default = shown_default(parameter.default)
 
         classes = [x for x in objects if x.is_class]
         for cls in classes:

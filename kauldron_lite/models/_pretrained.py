@@ -16,7 +16,8 @@ from kauldron_lite.models._origin import Origin
 from kauldron_lite.models._resnet import ResNet, ResNetOptions
 from kauldron_lite.models._vision_transformer import VisionTransformer, VitOptions
 
-_TOKENS, _IMAGE = "batch.inputs", "batch.image"
+_TOKENS = "batch.inputs"
+_IMAGE = "batch.image"
 
 
 def from_pretrained(
