@@ -15,6 +15,7 @@ import numpy as np
 from jax.experimental import checkify
 
 from kauldron_lite import kontext
+from kauldron_lite._copies import copy_with
 from kauldron_lite._errors import UserError, located, require_count
 from kauldron_lite._inherit import inherit, is_filled
 from kauldron_lite._types import Batch
@@ -28,7 +29,7 @@ from kauldron_lite.data import (
     without_text,
 )
 from kauldron_lite.evals._base import EvaluatorBase
-from kauldron_lite.evals._fused import FusedSteps, Result, alone, transformed
+from kauldron_lite.evals._fused import FusedSteps, Result, alone, looped, transformed
 from kauldron_lite.external import require_method
 from kauldron_lite.losses import Loss
 from kauldron_lite.metrics import Metric, SkipIfMissing
@@ -50,6 +51,7 @@ from kauldron_lite.step import (
     determinism_options,
     forward,
     inputs_read,
+    on_mesh,
     specs_of,
 )
 from kauldron_lite.writers import require_writable
@@ -195,7 +197,21 @@ class Evaluator(EvaluatorBase):
     def _program(self) -> Program:
         return Program(self._checked_step, self.sharding, **self._jit_options)
 
-    @property
+    @functools.cached_property
+    def _loop(self) -> Program:
+        return looped(self._program, self.sharding, self._jit_options)
+
+    def _twin(self) -> "Evaluator | None":
+        """A copy with only what `_program` reads. None if that includes the seed."""
+        streams = self.rng_streams
+        if type(streams) is not RngStreams or any(x.eval for x in streams.streams.values()):
+            return None
+        unset = dict.fromkeys(["run", "writer", "base_cfg", "ds", "init_transform", "_inherited"])
+        return copy_with(
+            self, **unset, rng_streams=RngStreams(seed=0), _jit_options=self._jit_options
+        )
+
+    @functools.cached_property
     def _jit_options(self) -> dict[str, Any]:
         deterministic = is_filled(self.base_cfg) and self.base_cfg.setup.deterministic
         return {
@@ -242,7 +258,7 @@ class Evaluator(EvaluatorBase):
 
     @functools.cached_property
     def _fused(self) -> FusedSteps:
-        return FusedSteps(self._program, keyed_chain_of(self.ds), self.sharding, self._jit_options)
+        return FusedSteps(self._program, self._loop, keyed_chain_of(self.ds), self.sharding)
 
     def _overrides(self, *names: str) -> bool:
         return any(getattr(type(self), name) is not getattr(Evaluator, name) for name in names)
@@ -281,11 +297,15 @@ class Evaluator(EvaluatorBase):
             raise UserError("There is nothing to compute. Give it losses, metrics or summaries.")
         require_method(self.model, self.model_method)
         state = self._transformed_specs(self._trimmed(state_specs))
-        trace = functools.partial(jax.eval_shape, self.step, step_nr=np.int32(0), state=state)
-        require_writable(trace(batch=self._batch_spec), self.writer)
+
+        def trace(batch: Batch) -> AuxiliariesState:
+            inputs = on_mesh({"state": state, "batch": batch}, self.sharding)
+            return jax.eval_shape(self.step, step_nr=np.int32(0), **inputs)
+
+        require_writable(trace(self._batch_spec), self.writer)
         if (last := self._last_batch_spec()) not in (None, self._batch_spec):
             with located("On the last batch"):
-                trace(batch=last)
+                trace(last)
         return self.aux.tags()
 
     def _transformed_specs(self, state: TrainState) -> TrainState:

@@ -45,12 +45,11 @@ class FusedSteps:
     def __init__(
         self,
         step: Program,
+        loop: Program,
         transform: KeyedChain | None,
         sharding: ShardingStrategy,
-        options: dict[str, Any],
     ) -> None:
-        self._step, self._transform, self._sharding = step, transform, sharding
-        self._loop = Program(functools.partial(_loop, step.plain), sharding, **options)
+        self._step, self._loop, self._transform, self._sharding = step, loop, transform, sharding
         self._looped: tuple[Any, int] | None = None  # A layout, and how many go in a dispatch.
 
     def dispatches(self, state: TrainState, batches: Iterable[Any]) -> Iterator[Iterable[Result]]:
@@ -83,6 +82,11 @@ class FusedSteps:
         if is_slow_in_loop(operations([ahead, traced.jaxpr]), self._sharding.platform):
             return 1
         return min(_MAX_BYTES // (size + size_of(traced.out_info)), _MAX_BATCHES)
+
+
+def looped(step: Program, sharding: ShardingStrategy, options: dict[str, Any]) -> Program:
+    """The `loop` of `FusedSteps`."""
+    return Program(functools.partial(_loop, step.plain), sharding, **options)
 
 
 def transformed(transform: KeyedChain | None, number: int, batch: Batch) -> Batch:

@@ -18,7 +18,7 @@ from kauldron_lite._paths import as_workdir
 from kauldron_lite.evals import Evaluator, inline
 from kauldron_lite.konfig import ConfigDict, ConfigFile, FlagText
 from kauldron_lite.launch._job import Job
-from kauldron_lite.launch._sweep import Point, name_of, points_of, to_json
+from kauldron_lite.launch._sweep import Point, config_args, name_of, points_of, to_json
 from kauldron_lite.train import Trainer
 
 Resolve = Callable[[ConfigFile, str, Mapping[str, str]], Trainer]
@@ -125,9 +125,7 @@ def warn_of_equal_points(runs: Sequence[Run]) -> None:
     """A flag or a later value can replace what a sweep has set, or the config that holds it."""
     firsts: dict[str, str] = {}
     for run in runs:
-        # What `ConfigArgs` chooses, such as a lambda, may not show in the config.
-        args = [x for x in (run.point or {}).items() if x[0].startswith("__args__.")]
-        name = run.workdir.name
+        args, name = config_args(run.point or {}), run.workdir.name
         if (first := firsts.setdefault(f"{args}{run.config.replace(name, '')}", name)) != name:
             logging.getLogger(__name__).warning(
                 "The points %s and %s have the same config. Does another value, such as a --cfg "

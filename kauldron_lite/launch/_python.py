@@ -156,7 +156,7 @@ def _items(place: str, given: Any, *, are_points: bool = False) -> list[Any]:
 def _train_all(grid: Grid) -> None:
     def train(run: Run, pruner: Pruner | None) -> str | None:
         try:
-            train_here(run.recipe, pruner)
+            train_here(run.recipe, run.point or {}, pruner)
             if run.has_sequel and watched_evaluators(trainer := run.recipe()):
                 trainer.continuous_eval(timeout=0)
         except Exception as error:

@@ -46,6 +46,11 @@ def combinations(axes: Sequence[Iterable[Any]]) -> list[Point]:
     return list(points.values())
 
 
+def config_args(point: Point) -> Point:
+    """Its values for `ConfigArgs`. What they do, such as choose a lambda, the config may hide."""
+    return {path: value for path, value in point.items() if path.startswith("__args__.")}
+
+
 def name_of(point: Point) -> str:
     """A folder's name, which depends on this point alone. If it loses anything, it gains a hash.
 

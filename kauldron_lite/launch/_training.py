@@ -10,20 +10,22 @@ from kauldron_lite._run_files import PRUNED_FILE
 from kauldron_lite.callbacks import Callback, StepContext
 from kauldron_lite.data import KeptData
 from kauldron_lite.launch._points import Pruner
+from kauldron_lite.launch._sweep import Point
+from kauldron_lite.launch._traces import KeptTraces
 from kauldron_lite.loop import Workdir
 from kauldron_lite.train import Trainer
 
-TrainHere = Callable[[Callable[[], Trainer], Pruner | None], None]
-"""Trains the trainer that a function makes."""
+TrainHere = Callable[[Callable[[], Trainer], Point, Pruner | None], None]
+"""Trains the trainer that a function makes for a point."""
 
 
 @contextlib.contextmanager
 def training_in_turn(*, quiet: bool) -> Iterator[TrainHere]:
-    """The points share their loaded data, as they do their compiled programs, and nothing else."""
-    kept, logger = KeptData(), logging.getLogger("kauldron_lite")
+    """The points share their loaded data, their traces and compiled programs, and nothing else."""
+    kept, traces, logger = KeptData(), KeptTraces(), logging.getLogger("kauldron_lite")
     level, num_trained = logger.level, 0
 
-    def train(make: Callable[[], Trainer], pruner: Pruner | None) -> None:
+    def train(make: Callable[[], Trainer], point: Point, pruner: Pruner | None) -> None:
         nonlocal num_trained
         gc.collect()  # The last point's state must leave the device before this one's comes.
         if num_trained < 2:  # Modules and compiled programs are here to stay, so spare them that.
@@ -34,7 +36,8 @@ def training_in_turn(*, quiet: bool) -> Iterator[TrainHere]:
             if pruner:  # It changes no number, so the config need not show it.
                 callbacks = {**trainer.callbacks, "search-pruning": _Pruning(pruner)}
                 trainer = dataclasses.replace(trainer, callbacks=callbacks)
-            trainer.train()
+            with traces.shared_with(trainer, point):
+                trainer.train()
 
     logger.setLevel(max(level, logging.WARNING) if quiet else level)
     try:

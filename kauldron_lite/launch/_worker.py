@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import multiprocessing.connection
 import signal
 import subprocess
@@ -107,7 +108,8 @@ def serve(pipe: multiprocessing.connection.Connection, resolve: Resolve, *, quie
     with training_in_turn(quiet=quiet) as train:
         for recipe, metric in _requests(pipe):
             try:
-                train(functools.partial(make, recipe), metric and Pruner(metric, prunes))
+                point = json.loads(recipe.point) | recipe.texts
+                train(functools.partial(make, recipe), point, metric and Pruner(metric, prunes))
                 error = None
             except NonFiniteError as diverged:
                 error = describe(diverged)

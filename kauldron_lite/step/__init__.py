@@ -41,8 +41,11 @@ from kauldron_lite.step._train_step import Backward as Backward
 from kauldron_lite.step._train_step import TrainStep
 from kauldron_lite.step._trees import describe as describe
 from kauldron_lite.step._trees import inputs_read as inputs_read
+from kauldron_lite.step._trees import on_mesh as on_mesh
 from kauldron_lite.step._trees import require_same_specs as require_same_specs
 from kauldron_lite.step._trees import specs_of as specs_of
+from kauldron_lite.step._twins import twin_of as twin_of
+from kauldron_lite.step._twins import with_earlier_traces as with_earlier_traces
 
 __all__ = [
     "Auxiliaries",

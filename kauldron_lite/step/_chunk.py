@@ -30,7 +30,7 @@ from kauldron_lite.step._gauges import gauges
 from kauldron_lite.step._numbers import NUMBERS, Lifter
 from kauldron_lite.step._program import Program
 from kauldron_lite.step._train_step import TrainStep, select, skipped
-from kauldron_lite.step._trees import specs_of
+from kauldron_lite.step._trees import on_mesh, specs_of
 
 MAX_CHUNK = 1024
 
@@ -163,10 +163,8 @@ def equations(step: TrainStep, state: TrainState, batch: Batch) -> Iterator[Any]
 
 def traced_attempt(step: TrainStep, state: TrainState, batch: Batch) -> Any:
     """One update, traced by shape. JAX keeps the trace for the next caller."""
-    inputs = specs_of(state), batch, NUMBERS, jax.ShapeDtypeStruct((), bool)
-    # A type names its mesh. Without one, the loop would not find this trace.
-    inputs = jax.tree.map(lambda x: x.update(sharding=step.sharding.replicated), inputs)
-    return step._program(_attempt).trace(*inputs)
+    inputs = state, batch, NUMBERS, jax.ShapeDtypeStruct((), bool)
+    return step._program(_attempt).trace(*on_mesh(inputs, step.sharding))
 
 
 def _attempt(

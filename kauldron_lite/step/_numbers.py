@@ -17,6 +17,7 @@ from jax.extend import core, source_info_util
 
 from kauldron_lite._copies import copy_with
 from kauldron_lite.optim import RERUN_NAME
+from kauldron_lite.step._trees import variables_read
 
 NUMBERS = jax.ShapeDtypeStruct((1024,), np.uint32)  # Those that find no room stay constants.
 _LARGEST_TABLE = 64  # Such as the boundaries of a schedule.
@@ -28,6 +29,9 @@ class Numbers:
     def __init__(self) -> None:
         self._words: list[int] = []
         self._starts: dict[Hashable, int] = {}
+
+    def __len__(self) -> int:
+        return len(self._words)
 
     def packed(self) -> np.ndarray:
         """The argument. It is complete once the program has been traced."""
@@ -50,8 +54,14 @@ class Lifter(contextlib.ExitStack):
     def __init__(self, numbers: Numbers | None = None, packed: Any = None) -> None:
         super().__init__()
         is_traced = isinstance(packed, jax.core.Tracer)
-        self._source = (numbers, packed) if numbers and is_traced else None
+        self._source = (numbers, packed) if numbers is not None and is_traced else None
+        self._read: dict[int, Any] = {}
         self.callback(setattr, self, "_source", None)
+        self.callback(self._read.clear)
+
+    def has_read(self, array: Any) -> bool:
+        """Whether a lifted function has used the value of this very array."""
+        return id(array) in self._read
 
     def function(self, function: Callable[..., Any], name: str = "") -> Callable[..., Any]:
         """`function`, lifted. A `name` keeps its numbers apart from those of its like."""
@@ -61,6 +71,9 @@ class Lifter(contextlib.ExitStack):
             if self._source is None:
                 return function(*args, **kwargs)
             traced, out = jax.make_jaxpr(lambda: function(*args, **kwargs), return_shape=True)()
+            read = variables_read(traced.jaxpr)
+            pairs = zip(traced.jaxpr.constvars, traced.consts, strict=True)
+            self._read.update({id(array): array for var, array in pairs if id(var) in read})
             results = _Replay(*self._source, {}).run(traced, (name,))
             return jax.tree.unflatten(jax.tree.structure(out), results)
 
@@ -139,11 +152,17 @@ class _Replay:
             words = wide.ravel().view(np.uint32)
             if (start := self.numbers.start_of(key, words)) is None:
                 return constant
-            # XLA would compile a kernel for each number that is sliced first and then viewed.
-            whole = self.packed.view(wide.dtype) if wide.itemsize == 4 else self.packed
-            read = jax.lax.slice(whole, [start], [start + words.size])
-            self.read[key] = read.view(wide.dtype).reshape(value.shape).astype(value.dtype)
+            read = jax.lax.reshape(self._words_at(start, words.size, wide.dtype), value.shape)
+            self.read[key] = jax.lax.convert_element_type(read, value.dtype)
         return self.read[key]
+
+    def _words_at(self, start: int, count: int, dtype: np.dtype) -> jax.Array:
+        if dtype.itemsize > 4:
+            return jax.lax.slice(self.packed, [start], [start + count]).view(dtype)
+        # XLA would compile a kernel for each number that is sliced first and then viewed.
+        if dtype not in self.read:
+            self.read[dtype] = self.packed.view(dtype)
+        return jax.lax.slice(self.read[dtype], [start], [start + count])
 
 
 def _pays(eqn: Any, operand: int) -> bool:

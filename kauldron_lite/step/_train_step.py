@@ -18,7 +18,7 @@ from kauldron_lite._types import Batch, Params, PyTree
 from kauldron_lite.data import without_text
 from kauldron_lite.losses import total_loss
 from kauldron_lite.nn import Preloads, set_train_property, with_loaded
-from kauldron_lite.optim import Rerun, adapted, update_with_extras
+from kauldron_lite.optim import Rerun, adapted, is_half, update_with_extras
 from kauldron_lite.sharding import ShardingStrategy
 from kauldron_lite.state import (
     AuxiliariesState,
@@ -114,26 +114,13 @@ class TrainStep(Inheriting):
         """
         self._require_filled("model")
         spec = specs_of(without_text(elem_spec))
-        options = one_off_options(self.sharding.platform, deterministic=self._deterministic is True)
-
-        def sharded(function: Callable[[Any], TrainState], given: Any, donate: bool) -> TrainState:
-            def init(given: Any) -> TrainState:
-                return self._lay_out(function(given), spec, model_method)
-
-            settings = {"compiler_options": options, "donate_argnums": 0 if donate else ()}
-            return Program(init, self.sharding, **settings)(given)
-
-        def new_state(given: Any) -> TrainState:
-            loaded, seed = given
-            step = copy_with(self, _loaded=loaded, _seed=seed)
-            return step._init_model(spec, model_method=model_method)
-
-        state = sharded(new_state, (self._load(spec, model_method), self._seed), donate=True)
+        given = self._load(spec, model_method), self._seed
+        state = (self._twin or self)._init_program(_new_state, spec, model_method)(given)
         if not skip_transforms:
             state = self._init_transform(state)
         if self.optimizer is not None and not skip_optimizer:
             is_ours = type(self) is TrainStep and isinstance(self.init_transform, NoopTransform)
-            state = sharded(self._beside(state.params)._init_optimizer, state, donate=is_ours)
+            state = self._init_program(_with_optimizer, spec, model_method, donate=is_ours)(state)
         if not skip_transforms:
             state = self._init_transform_after_optimizer(state)
         return state
@@ -236,6 +223,20 @@ class TrainStep(Inheriting):
             summary_states=aux.summary_states,
         )
 
+    def _init_program(
+        self, part: Callable[..., TrainState], spec: Batch, method: str | None, donate: bool = True
+    ) -> Program:
+        """One part of `init`, sharded. The state's specs and the state itself share its trace."""
+
+        def init(given: Any) -> TrainState:
+            return self._lay_out(part(self, given, spec, method), spec, method)
+
+        leaves, structure = jax.tree.flatten(spec)
+        options = one_off_options(self.sharding.platform, deterministic=self._deterministic is True)
+        settings = {"compiler_options": options, "donate_argnums": 0 if donate else ()}
+        key = part, structure, *leaves, method, donate
+        return self._programs.setdefault(key, Program(init, self.sharding, **settings))
+
     def _init_model(self, elem_spec: Batch, *, model_method: str | None = None) -> TrainState:
         params, collections, _ = self._adapter.unbox(self._variables(elem_spec, model_method))
         params, collections = with_loaded(params, collections, self._loaded)
@@ -272,7 +273,7 @@ class TrainStep(Inheriting):
     def _variables(self, elem_spec: Batch, method: str | None) -> tuple[Params, PyTree, Preloads]:
         """New parameters and collections, still in their boxes of partitioning metadata."""
         leaves, structure = jax.tree.flatten(elem_spec)
-        program = self._program(_new_variables, static_argnums=(0, 1, 2))
+        program = (self._twin or self)._program(_new_variables, static_argnums=(0, 1, 2))
         return program(tuple(leaves), structure, method, self._seed)
 
     def _shardings(self, state: TrainState, elem_spec: Batch, method: str | None = None) -> Any:
@@ -345,7 +346,11 @@ class TrainStep(Inheriting):
         """The gradients that the optimizer reads. Those of frozen weights are so never computed."""
         if self._is_customised:
             return grads
-        is_read, _, _ = inputs_read(self._optimize_without_model, grads, state, 0.0)
+        is_read, leaves = jax.tree.map(self._lifter.has_read, grads), jax.tree.leaves(grads)
+        # The update's own trace cannot tell if it was given copies, or one array for two weights.
+        is_plain = len(set(map(id, leaves))) == len(leaves) and not any(map(is_half, leaves))
+        if not (is_plain and any(jax.tree.leaves(is_read))):
+            is_read, _, _ = inputs_read(self._optimize_without_model, grads, state, 0.0)
         return jax.tree.map(lambda grad, read: grad if read else None, grads, is_read)
 
     def _lifted(self, lifter: Lifter) -> Self:
@@ -397,6 +402,10 @@ class TrainStep(Inheriting):
         return np.uint32(streams.seed) if is_plain and 0 <= streams.seed < 2**32 else None
 
     @functools.cached_property
+    def _twin(self) -> "TrainStep | None":
+        return None  # A sweep sets it, to what `twin_of` gave for an earlier step like this.
+
+    @functools.cached_property
     def _lifter(self) -> Lifter:
         return Lifter()
 
@@ -427,6 +436,15 @@ def _with_lifted_weights(losses: Any, lifter: Lifter, tag: str) -> Any:
     if isinstance(losses, Mapping):  # They keep their order, which is that of their sum.
         return {k: _with_lifted_weights(x, lifter, f"{tag}/{k}") for k, x in losses.items()}
     return jax.tree.map(lambda loss: lifter.method(loss, "get_weight", tag), losses)
+
+
+def _new_state(step: TrainStep, given: Any, spec: Batch, method: str | None) -> TrainState:
+    loaded, seed = given
+    return copy_with(step, _loaded=loaded, _seed=seed)._init_model(spec, model_method=method)
+
+
+def _with_optimizer(step: TrainStep, state: TrainState, *_: Any) -> TrainState:
+    return step._beside(state.params)._init_optimizer(state)
 
 
 def _new_variables(

@@ -7,6 +7,7 @@ import numpy as np
 
 from kauldron_lite import kontext
 from kauldron_lite._errors import UserError
+from kauldron_lite.sharding import ShardingStrategy
 
 
 def specs_of(tree: Any) -> Any:
@@ -25,6 +26,11 @@ def with_shardings(tree: Any, shardings: Any) -> Any:
     return jax.tree.map(lambda x, sharding: x.update(sharding=sharding), specs_of(tree), shardings)
 
 
+def on_mesh(tree: Any, sharding: ShardingStrategy) -> Any:
+    """The specs of `tree`, for a trace that real arrays will find: their types name the mesh."""
+    return jax.tree.map(lambda x: x.update(sharding=sharding.replicated), specs_of(tree))
+
+
 def inputs_read(function: Any, *inputs: Any) -> Any:
     """`inputs` with each leaf replaced by whether `function` reads its value.
 
@@ -32,11 +38,17 @@ def inputs_read(function: Any, *inputs: Any) -> Any:
     (True, False)
     """
     jaxpr = jax.make_jaxpr(function)(*specs_of(inputs)).jaxpr
+    read = variables_read(jaxpr)
+    return jax.tree.unflatten(jax.tree.structure(inputs), [id(x) in read for x in jaxpr.invars])
+
+
+def variables_read(jaxpr: Any) -> set[int]:
+    """The ids of the variables whose values it uses."""
     read = set(map(id, jaxpr.outvars))
     for equation in reversed(jaxpr.eqns):  # A cast that nothing uses is no reading.
         if equation.primitive.name != "convert_element_type" or id(equation.outvars[0]) in read:
             read.update(map(id, equation.invars))
-    return jax.tree.unflatten(jax.tree.structure(inputs), [id(x) in read for x in jaxpr.invars])
+    return read
 
 
 def outputs_that_vary(function: Any, *inputs: Any) -> Any:

@@ -25,6 +25,7 @@ from kauldron_lite.step import (
     require_losses,
     row_specs,
     warn_of_lost_updates,
+    with_earlier_traces,
 )
 from kauldron_lite.train._classes import check_evaluated_classes, check_resumed_classes
 from kauldron_lite.train._experiment import Experiment
@@ -59,6 +60,7 @@ def checked_job(trainer: Experiment, *, has_state: bool = False) -> Job:
     check_evaluated_classes(trainer, trainer.evals)
     state, batch = trainer.state_specs, trainer.batch_spec
     with _explaining_text_fields(trainer):
+        step = with_earlier_traces(step, state, batch)
         errors, deterministic = trainer.checkify_error_categories, trainer.setup.deterministic
         transforms = chain_of(trainer.train_ds).traced(trainer._source_spec)
         program = ChunkProgram.plan(

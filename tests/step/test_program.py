@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 from kauldron_lite import kd
@@ -130,6 +131,13 @@ def test_deterministic_reaches_the_initialisation_the_step_and_the_evaluators(mo
     ).train()
     reached = {name for name in options if options[name].get("xla_gpu_deterministic_ops")}
     assert reached == set(options) == {"init", "_run", "_loop", "_checked_step"}
+
+
+def test_an_update_traces_its_optimizer_once():
+    calls = []
+    optimizer = optax.stateless(lambda updates, _: calls.append(None) or updates)
+    toys.scalar_trainer([1, 2], optimizer=optimizer, num_train_steps=2).check()
+    assert len(calls) == 1
 
 
 def test_the_checks_and_the_loop_share_one_trace_of_the_model():
