@@ -147,7 +147,10 @@ class TrainedModel:
             For each key, NumPy arrays with one row an example.
         """
         if not isinstance(ds, Pipeline):
-            raise UserError(f"predict takes a kd.data.Pipeline, not a {type(ds).__name__}.")
+            raise UserError(
+                f"predict takes a kd.data.Pipeline, not a {type(ds).__name__}. For a dict of "
+                "arrays, pass kd.data.InMemoryPipeline(loader=lambda: arrays, batch_size=...)."
+            )
         if jax.process_count() > 1:
             raise UserError("predict runs in one process. Load the run in a job of its own.")
         keys = (keys,) if isinstance(keys, str) else tuple(keys)

@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import inspect
 import sys
+import textwrap
 from typing import Any
 
 from kauldron_lite._errors import UserError, located, suggest
@@ -52,8 +53,9 @@ class _Resolver:
         if isinstance(node, Placeholder):
             return node.value_at(place(path))
         if isinstance(node, Description):
+            start = textwrap.shorten(repr(node), 120, placeholder=" ...")
             raise UserError(
-                f"{place(path)} could not be saved as JSON, which only describes it: {node!r}. "
+                f"{place(path)} could not be saved as JSON, which only describes it: {start}. "
                 "Set it again, or define it in a module that the config imports inside "
                 "`with konfig.imports():`."
             )

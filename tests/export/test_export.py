@@ -173,7 +173,7 @@ def test_predict_keeps_the_order_of_a_grain_source(trained, logits):
         ({"keys": "preds.logit"}, "preds.logits"),
         ({"keys": "step"}, r"'step' holds int32\[\] for a batch of 8"),
         ({"method": "encode"}, "no 'encode'"),
-        ({"ds": [DATA]}, "takes a kd.data.Pipeline"),
+        ({"ds": [DATA]}, "takes a kd.data.Pipeline.*pass kd.data.InMemoryPipeline"),
         ({"ds": toys.pipeline({"y": X})}, "batch.y"),
     ],
 )

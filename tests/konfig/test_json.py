@@ -53,6 +53,12 @@ def test_the_spelling_is_kauldrons():
     }
 
 
+def test_a_long_description_does_not_bury_the_advice():
+    cfg = konfig.ConfigDict.from_json(json.dumps({"model": {"__description__": "Layer() " * 999}}))
+    with pytest.raises(UserError, match=r"describes it: .{50,120}\. Set it again"):
+        konfig.resolve(cfg)
+
+
 def test_what_cannot_be_saved_fails_only_when_it_is_resolved():
     class Local(real_nn.Module):
         width: int
