@@ -23,14 +23,14 @@ theme:
 extra_css: [_site/style.css]
 
 markdown_extensions:
-  - pymdownx.highlight
+  - pymdownx.highlight: {pygments_lang_class: true}
   - pymdownx.superfences
   - toc:
       permalink: true
       toc_depth: 3
       slugify: !!python/object/apply:pymdownx.slugs.slugify {kwds: {case: lower}} # As GitHub's.
 
-hooks: [docs/_site/links.py]
+hooks: [docs/_site/links.py, docs/_site/search.py]
 
 plugins:
   - search:

@@ -94,8 +94,9 @@ def test_the_first_run_and_the_recipes_that_build_on_it(follow):
     early, late = page.early.state.params, page.late.state.params
     halfway = jax.tree.map(lambda a, b: np.mean([a, b], axis=0), early, late)
     toys.assert_close(page.averaged.state.params, halfway)
-    distilling, forked = page.loaded
+    distilling, transferred, forked = page.loaded
     toys.assert_same_bits(distilling.params["teacher"], late)
+    toys.assert_same_bits(transferred.params["hidden_0"], late["hidden_0"])
     toys.assert_same_bits(forked.params, early)
     assert last("runs/first", "step") == 700
 
