@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from kauldron_lite._errors import UserError
+from kauldron_lite._memory import release_free_memory
 from kauldron_lite._triggers import HaltBounds
 from kauldron_lite._types import PyTree
 from kauldron_lite.callbacks import Guard
@@ -28,7 +29,6 @@ from kauldron_lite.step import (
     ChunkArgs,
     ChunkProgram,
     ChunkResult,
-    release_compiler_memory,
     require_same_specs,
     specs_of,
 )
@@ -217,7 +217,7 @@ class Executor:
                 self._flops[layout] = functools.cache(
                     functools.partial(self._program.flops, *specs)
                 )
-            release_compiler_memory()
+                release_free_memory()
             chunk.layouts.append(layout)
             chunk.args.append(args)
             chunk.results.append(result)

@@ -3,13 +3,17 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import jax
 from etils import epath
 
+from kauldron_lite._memory import release_free_memory
 from kauldron_lite.checkpoints import BaseCheckpointer, is_overdue, keep, metrics_at, note_start
 from kauldron_lite.loop._clock import Clock
 from kauldron_lite.loop._snapshot import Progress, Snapshot
 from kauldron_lite.state import TrainState
-from kauldron_lite.step import NonFiniteError, non_finite_keys
+from kauldron_lite.step import NonFiniteError, non_finite_keys, size_of
+
+_LARGE_BYTES = 2**28
 
 
 class Saved(NamedTuple):
@@ -76,6 +80,9 @@ class Saver:
         ):
             self._in_flight = Saved(step, checkpointer.path(step), progress.tokens_seen)
         self.step, self._saved_at = step, self._clock.elapsed
+        if _is_large_on_cpu(state):
+            checkpointer.wait_until_finished()
+            release_free_memory()
 
     def poll(self, *, wait: bool) -> Saved | None:
         """The save that has become durable since the last call. It raises if that has failed."""
@@ -86,3 +93,8 @@ class Saver:
             self._in_flight = None
             return saved
         return None
+
+
+def _is_large_on_cpu(state: TrainState) -> bool:
+    """A save borrows a CPU's arrays, so an update beside it would need a second state."""
+    return jax.default_backend() == "cpu" and size_of(state) >= _LARGE_BYTES

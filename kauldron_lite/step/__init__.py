@@ -13,7 +13,6 @@ from kauldron_lite.step._chunk import ChunkResult as ChunkResult
 from kauldron_lite.step._chunk import equations as equations
 from kauldron_lite.step._compiler import determinism_options as determinism_options
 from kauldron_lite.step._compiler import operations as operations
-from kauldron_lite.step._compiler import release_compiler_memory as release_compiler_memory
 from kauldron_lite.step._convolutions import is_slow_in_loop as is_slow_in_loop
 from kauldron_lite.step._flops import Flops as Flops
 from kauldron_lite.step._flops import count_flops as count_flops

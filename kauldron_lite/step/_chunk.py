@@ -170,7 +170,7 @@ def traced_attempt(step: TrainStep, state: TrainState, batch: Batch) -> Any:
 def _attempt(
     step: TrainStep, state: TrainState, batch: Batch, numbers: jax.Array, measure: jax.Array
 ) -> Any:
-    """Works out one update. Returns the state if it is applied, if it is skipped, and a result."""
+    """Works out one update. Returns the state if it is applied, and a result."""
     with Lifter(step._numbers, numbers) as lifter:
         update = step._lifted(lifter)._propose(state, batch)
         context, read_gauges = update.context, lifter.function(gauges)
@@ -195,7 +195,7 @@ def _attempt(
         losses=None,
         tokens=None if step.tokens is None else step.tokens._count(context),
     )
-    return update.state, skipped(state, update), result
+    return update.state, result
 
 
 def _run(
@@ -221,7 +221,7 @@ def _run(
             numbers,
             (args.measure > 0) & (state.step + 1 == args.stop),
         )
-        error, (new, unchanged, result) = (
+        error, (new, result) = (
             checkify.checkify(attempt, errors)(*inputs) if errors else (None, attempt(*inputs))
         )
         halted = ~is_live | ((args.force == 0) & (~result.is_finite | _exceeds(bounds, result)))
@@ -231,8 +231,10 @@ def _run(
                 applied=result.applied & (args.refuse == 0),
                 grad_norms=jnp.where(result.applied, jnp.float32(norm), jnp.nan),
             )
-        fallback = select(halted, state, unchanged)
-        new = step._lay_out(select(result.applied & ~halted, new, fallback), batch_spec)
+        fallback = select(halted, state, skipped(state, new))
+        new = select(result.applied & ~halted, new, fallback)
+        if step.sharding.device_mesh.size > 1:
+            new = step._lay_out(new, batch_spec)
         return new, result._replace(step=new.step, halted=halted, error=error)
 
     def record(carry: tuple[TrainState, ChunkResult]) -> tuple[TrainState, ChunkResult]:

@@ -1,8 +1,6 @@
 """What XLA needs to be quick. Options are set for one program, never globally."""
 
-import ctypes
 import functools
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -61,13 +59,6 @@ def one_off_options(platform: str, *, deterministic: bool) -> dict[str, Any]:
     """For a program that runs once, and on the CPU would take longer to optimise than to run."""
     is_light = platform == "cpu" and _are_known(_LIGHT_EFFORT)
     return dict([_LIGHT_EFFORT] * is_light) | determinism_options(deterministic)
-
-
-@functools.cache
-def release_compiler_memory() -> None:
-    """Once a process, returns the 100 MB and more that glibc keeps of what compiling has freed."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
 
 
 def operations(jaxpr: Any) -> Iterator[Any]:

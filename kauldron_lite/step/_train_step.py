@@ -424,12 +424,12 @@ class TrainStep(Inheriting):
 
 def select(condition: jax.Array, if_true: PyTree, if_false: PyTree) -> PyTree:
     """One of two pytrees, chosen on the device."""
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+    return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), if_true, if_false)
 
 
-def skipped(state: TrainState, update: Update) -> TrainState:
+def skipped(state: TrainState, new: TrainState) -> TrainState:
     """The state after a step whose update is thrown away."""
-    return state.replace(step=update.state.step, loss_scale=update.state.loss_scale)
+    return state.replace(step=new.step, loss_scale=new.loss_scale)
 
 
 def _with_lifted_weights(losses: Any, lifter: Lifter, tag: str) -> Any:
@@ -468,7 +468,7 @@ def _plain_step(
 ) -> tuple[TrainState, AuxiliariesState]:
     def run() -> tuple[TrainState, AuxiliariesState]:
         update = step._propose(state, batch, plain=True)
-        new = select(update.overflowed, skipped(state, update), update.state)
+        new = select(update.overflowed, skipped(state, update.state), update.state)
         aux = step.aux.update_context(update.context).get_aux_state(
             return_losses=wanted[0], return_metrics=wanted[1], return_summaries=wanted[2]
         )
