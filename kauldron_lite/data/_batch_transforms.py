@@ -38,7 +38,7 @@ class Chain:
         for place, transform in self._transforms.items():
             with located(place):
                 _require_signature(transform)
-        self._given, self._apply = transforms, jax.jit(self._trace)
+        self._given = transforms
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Chain, (self._given,)  # A jitted method cannot be pickled.
@@ -57,6 +57,10 @@ class Chain:
             return spec
         result = jax.eval_shape(self, with_rows(without_text(spec), int), np.zeros(2, np.uint32))
         return _with_text(spec, with_rows(result, int))
+
+    @functools.cached_property
+    def _apply(self) -> Any:
+        return jax.jit(self._trace)
 
     def _trace(self, batch: Batch, words: jax.Array) -> Batch:
         key, size = jax.random.wrap_key_data(words, impl="threefry2x32"), batch_size_of(batch)

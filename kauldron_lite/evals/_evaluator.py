@@ -314,6 +314,8 @@ class Evaluator(EvaluatorBase):
                 "UseEmaParams needs the optimizer's state. Leave out discard_opt, or give an "
                 "eval-only trainer the other run's `optimizer`."
             )
+        if type(self.init_transform) is NoopTransform:
+            return state
         try:
             return jax.eval_shape(self.init_transform.transform, state)
         except UserError:

@@ -111,7 +111,8 @@ class ConfigDict(ml_collections.ConfigDict):
         if _nodes.is_dict(value) and not isinstance(value, ConfigDict):
             value = _verbatim(value)
         key = _nodes.key_in(self, key)
-        super().__setitem__(key, None)  # Or the base class would cast to the old value's type.
+        if key in self:  # Or the base class would cast to the old value's type.
+            super().__setitem__(key, None)
         super().__setitem__(key, value)
 
     def __eq__(self, other: object) -> bool:
