@@ -272,6 +272,8 @@ def _list_images(root: pathlib.Path) -> list[str]:
                     folders.append(f"{folder}{entry.name}/")
                 else:
                     is_image = folder and entry.name.lower().endswith(suffixes)
+                    if is_image and entry.is_symlink() and not os.path.exists(entry):
+                        raise UserError(f"{entry.path} is a link to a file that does not exist.")
                     (images if is_image else others).append(folder + entry.name)
     if not images:
         raise UserError(f"Expected a folder for each class, with files of the types {_SUFFIXES}.")

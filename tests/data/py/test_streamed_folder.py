@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import numpy as np
@@ -73,6 +74,15 @@ def test_a_folder_that_is_all_damaged_or_gone_is_an_error(folder):
     shutil.rmtree(folder.path)
     with pytest.raises(UserError, match=r"00\.png: Cannot read it: No such file"):
         list(stream(folder).one_pass())
+
+
+@pytest.mark.skipif(os.name != "posix", reason="Windows lets few users make links.")
+def test_a_link_to_nothing_is_refused_before_its_turn(folder):
+    (folder.path / "dog/98.png").symlink_to("11.png")
+    assert len(ImageFolder(folder.path)) == 13
+    (folder.path / "dog/99.png").symlink_to("gone.png")
+    with pytest.raises(UserError, match=r"99\.png is a link to a file that does not exist"):
+        next(iter(stream(folder)))
 
 
 def test_workers_and_a_resume_train_alike_past_a_damaged_image(folder, tmp_path, caplog):
