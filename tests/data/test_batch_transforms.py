@@ -268,15 +268,17 @@ def test_the_spike_guard_heals_as_if_the_data_had_come_transformed(tmp_path):
 
     def heal(workdir, ds):
         callbacks = spikes.sabotage(lambda x: x + 3)
-        state, _ = spikes.regression(workdir, callbacks=callbacks, train_ds=ds).train()
-        return state.params, spikes.record(workdir)
+        run = spikes.regression(workdir, callbacks=callbacks, train_ds=ds, num_train_steps=300)
+        return run, run.train()[0].params, spikes.record(workdir)
 
-    x = np.random.default_rng(0).normal(size=(500 * 16, 4)).astype(np.float32)
+    x = np.random.default_rng(0).normal(size=(400 * 16, 4)).astype(np.float32)
     raw = {"x": x, "clean": x @ spikes.WEIGHTS[:, None]}
     ds = toys.pipeline(raw, 16, seed=0, batch_transforms=[with_targets])
-    params, (refused, rewinds) = heal(tmp_path / "a", ds)
+    run, params, (refused, rewinds) = heal(tmp_path / "a", ds)
     assert [rewind["by_guard"] for rewind in rewinds] == [True]
-    ready = jax.tree.map(lambda *parts: np.concatenate(parts), *ds.take(500))
-    expected, record = heal(tmp_path / "b", toys.pipeline(ready, 16))
+    ready = jax.tree.map(lambda *parts: np.concatenate(parts), *ds.take(400))
+    _, expected, record = heal(tmp_path / "b", toys.pipeline(ready, 16))
     assert (refused, rewinds) == record
+    logged = toys.rows(tmp_path / "a")[-1]["losses/total"]
+    assert run.replay(300).loss_total == pytest.approx(logged, rel=1e-6)
     toys.assert_close(params, expected)

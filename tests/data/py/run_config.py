@@ -80,5 +80,6 @@ def get_config(case):
         cfg.train_ds = Source(
             shuffle=True, batch_size=8, num_workers=workers, transforms=transforms
         )
+        cfg.sharding = kd.sharding.ShardingStrategy(devices=1)
         cfg.num_train_steps, cfg.callbacks = 30, {"killer": Killer()}
     return cfg

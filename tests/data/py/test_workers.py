@@ -70,8 +70,8 @@ def finish(process):
             process.kill()
 
 
-def workers_reads(folder, trainer):
-    files = [path for path in folder.iterdir() if path.name != str(trainer.pid)]
+def workers_reads(folder, trainer_pid):
+    files = [path for path in folder.iterdir() if path.name != str(trainer_pid)]
     return {int(path.name): [*map(int, path.read_text("utf-8").split())] for path in files}
 
 
@@ -81,27 +81,27 @@ def losses(workdir):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="Needs SIGKILL.")
-def test_a_killed_run_resumes_bit_for_bit_with_another_worker_count(tmp_path, monkeypatch):
-    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", str(jax.device_count()))
+def test_a_killed_run_resumes_bit_for_bit_with_another_worker_count(tmp_path, monkeypatch, capsys):
     killed = start("kill", tmp_path / "run", tmp_path / "first", WORKERS="2", KILL="yes")
     output = finish(killed)
     assert killed.returncode == -signal.SIGKILL, output
-    assert len(workers_reads(tmp_path / "first", killed)) == 2
+    assert len(workers_reads(tmp_path / "first", killed.pid)) == 2
 
-    resumed = start("kill", tmp_path / "run", tmp_path / "second", WORKERS="1")
-    output = finish(resumed)
-    assert "Resuming from step" in output
-    assert resumed.returncode == 0, output
-    (reads,) = workers_reads(tmp_path / "second", resumed).values()
+    def trainer_here(name, workers):
+        (reads := tmp_path / f"{workers} workers").mkdir()
+        monkeypatch.setenv("READS", str(reads))
+        monkeypatch.setenv("WORKERS", str(workers))
+        cfg = kd.konfig.ConfigFile(f"{CONFIG}:kill").build({"workdir": str(tmp_path / name)})
+        return kd.konfig.resolve(cfg)
+
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    trainer_here("run", workers=1).train()
+    assert "Resuming from step" in capsys.readouterr().out
+    (reads,) = workers_reads(tmp_path / "1 workers", os.getpid()).values()
     assert len(reads) <= 7 * 40  # The 30 steps take ten epochs, and three were done.
 
-    monkeypatch.setenv("READS", str(tmp_path))
-    monkeypatch.setenv("WORKERS", "0")
-    monkeypatch.setattr(sys, "path", [*sys.path])
-    cfg = kd.konfig.ConfigFile(f"{CONFIG}:kill").build({"workdir": str(tmp_path / "unbroken")})
-    trainer = kd.konfig.resolve(cfg)
-    unbroken, _ = trainer.train()
-    state = kd.ckpts.Checkpointer(workdir=tmp_path / "run").restore(trainer.init_state())
+    unbroken, _ = (trainer := trainer_here("unbroken", workers=0)).train()
+    state = kd.ckpts.Checkpointer(workdir=tmp_path / "run").restore(trainer.state_specs)
     jax.tree.map(np.testing.assert_array_equal, state, unbroken)
     assert losses(tmp_path / "run") == losses(tmp_path / "unbroken")
     assert len(losses(tmp_path / "run")) == 30
@@ -122,7 +122,7 @@ def test_two_hosts_see_each_example_once_an_epoch(tmp_path):
     if "CPU collectives would listen" in outputs[0]:
         pytest.skip("This machine's name is not on loopback.")
     assert [host.returncode for host in hosts.values()] == [0, 0], outputs
-    (first,), (second,) = (workers_reads(tmp_path / n, hosts[n]).values() for n in hosts)
+    (first,), (second,) = (workers_reads(tmp_path / n, hosts[n].pid).values() for n in hosts)
     assert len(first) == len(second) == 40
     assert sorted(first[:20] + second[:20]) == sorted(first[20:] + second[20:]) == [*range(40)]
     assert len(losses(tmp_path / "run")) == 10
