@@ -280,20 +280,38 @@ class SoftmaxCrossEntropyWithIntLabels(_Classification):
         return None if is_theirs else getattr(self, name)
 
 
+@jax.custom_jvp
 def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
     """For `labels` `[..., 1]`, and of that shape."""
-    logits = arrays.as_float(logits)
-    peak = checkpoint_name(jax.lax.stop_gradient(logits.max(-1, keepdims=True)), "per_row")
-    shifted = logits - peak
+    return _losses_and_slopes(logits, labels)[0]
+
+
+@cross_entropy.defjvp
+def _cross_entropy_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    losses, slopes = _losses_and_slopes(*primals)
+    return losses, (slopes * tangents[0]).sum(-1, keepdims=True)
+
+
+def _losses_and_slopes(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """It makes no array of zeros: JAX would move one out of a loop, and so hold it in memory."""
+    wide = arrays.as_float(logits)
+    peak = checkpoint_name(jax.lax.stop_gradient(wide.max(-1, keepdims=True)), "per_row")
+    exps = jnp.exp(shifted := wide - peak)
+    total = checkpoint_name(exps.sum(-1, keepdims=True), "per_row")
     # A comparison fuses into the sum. A gather would not, and checkify fails on its gradient.
     is_label = labels == jnp.indices(logits.shape, sparse=True)[-1]
-    picked = jnp.where(is_label, shifted, 0).sum(-1, keepdims=True)
-    return jnp.log(checkpoint_name(jnp.exp(shifted).sum(-1, keepdims=True), "per_row")) - picked
+    picked = jnp.where(is_label, shifted, 0 * peak).sum(-1, keepdims=True)
+    # XLA cannot tell that this is the same, and so keeps no float32 `exps` for the backward pass.
+    softmax = exps / total if wide.dtype == logits.dtype else jnp.exp(shifted - jnp.log(total))
+    return jnp.log(total) - picked, softmax - is_label
 
 
 # Its backward pass keeps the logits as they came and two numbers a row, not a float32 softmax.
+# A barrier against CSE would make XLA copy the logits that it has padded for cuBLAS.
 _lean_cross_entropy = jax.checkpoint(
-    cross_entropy, policy=jax.checkpoint_policies.save_only_these_names("per_row")
+    cross_entropy,
+    prevent_cse=False,
+    policy=jax.checkpoint_policies.save_only_these_names("per_row"),
 )
 
 

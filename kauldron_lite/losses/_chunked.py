@@ -205,7 +205,8 @@ def _losses_jvp(
 
     def with_slopes(hidden: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
         losses, pull_back = jax.vjp(lambda x: of_chunk(layer, x, labels), hidden)
-        return losses, pull_back(jnp.ones_like(losses))[0]
+        # JAX would move constant ones out of the loop, broadcast to the size of the logits.
+        return losses, pull_back((labels >= 0).astype(losses.dtype))[0]
 
     def of_layer(changed: _Layer) -> jax.Array:
         recomputed = jax.checkpoint(lambda *xs: of_chunk(layer | changed, *xs), prevent_cse=False)
