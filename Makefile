@@ -40,7 +40,7 @@ gpu-check: $(VENV)/.dev $(CUDA)
 # Needs no GPU. It has an environment of its own, to keep CUDA's plugin out of the other one.
 gpu-compile: $(CUDA_VENV)/.compile
 	$(COMPILE) --cfg=configs/digits.py --compile=t4
-	$(COMPILE) --cfg=benchmarks/gpt2_config.py --cfg.model.fused_attention=False --compile=h100:4
+	$(COMPILE) --cfg=benchmarks/gpt2_config.py --compile=h100:4
 	JAX_PLATFORMS=cpu $(CUDA_VENV)/bin/pytest -q tests/inspect/test_targets.py -k 'h100 or t4'
 
 # GEMMA_EXAMPLES is the folder `examples` of a clone of Gemma. Only the installs use the network.
@@ -65,7 +65,7 @@ $(VENV)/.cuda: pyproject.toml | $(BIN)/python
 
 $(CUDA_VENV)/.compile: pyproject.toml
 	$(PYTHON) -m venv $(CUDA_VENV)
-	$(CUDA_VENV)/bin/python -m pip install --quiet --editable '.[cuda,export]' hypothesis pytest
+	$(CUDA_VENV)/bin/python -m pip install --quiet --editable '.[cuda,export,pretrained]' hypothesis pytest
 	touch $@
 
 # Gemma twice, with the same JAX: without Kauldron, and with it. Both need Python 3.12.

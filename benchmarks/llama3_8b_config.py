@@ -27,7 +27,7 @@ def get_config():
     cfg = kd.train.Trainer(num_train_steps=100, precision="bfloat16")
     cfg.train_ds = kd.data.InMemoryPipeline(loader=random_tokens, batch_size=16, shuffle=True)
     folder = str(pathlib.Path(__file__).with_name("llama3_8b"))
-    cfg.model = kd.nn.from_pretrained(folder, remat=True, fused_attention=False)
+    cfg.model = kd.nn.from_pretrained(folder, remat=True)
     cfg.sharding = kd.sharding.ShardingStrategy(params=kd.sharding.FSDPSharding())
     keys = {"hidden": "preds.hidden", "head": "preds.head", "labels": "batch.targets"}
     cfg.train_losses = {"xent": kd.losses.ChunkedSoftmaxCrossEntropy(**keys)}

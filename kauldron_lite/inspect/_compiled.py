@@ -17,14 +17,18 @@ from kauldron_lite.step import (
     ChunkProgram,
     Flops,
     count_flops,
-    equations,
     source_spec_of,
     specs_of,
 )
 from kauldron_lite.train import Trainer
 
-# With no GPU to try them on, XLA guesses the tiles of its own products, and fails for some shapes.
-_FOR_AN_ABSENT_GPU: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
+_FOR_AN_ABSENT_GPU: dict[str, Any] = {
+    # XLA would guess the tiles of its own products, and fail for some shapes.
+    "xla_gpu_enable_triton_gemm": False,
+    # cuDNN plans its attention, and sizes its workspace, only on the GPU itself. This option
+    # replaces the step's own, whose pass it therefore repeats.
+    "xla_disable_hlo_passes": "cudnn-custom-call-compiler,fusion-dynamic-memcpy-rewriter",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +71,6 @@ def compile_step(trainer: Trainer, capacity: int | None = None) -> CompiledStep:
     if capacity is None:
         capacity = _capacity_here(trainer)
     elif trainer.sharding.platform == "gpu":
-        _require_no_cudnn_attention(trainer)
         options = _FOR_AN_ABSENT_GPU
     memory = {
         "Weights": _bytes_on_a_device((state.params, state.collections)),
@@ -116,18 +119,6 @@ def _capacity_here(trainer: Trainer) -> int:
     devices: set[Any] = trainer.sharding.replicated.addressable_devices
     limit = (next(iter(devices)).memory_stats() or {}).get("bytes_limit")
     return limit or psutil.virtual_memory().total // len(devices)  # CPU devices share it.
-
-
-def _require_no_cudnn_attention(trainer: Trainer) -> None:
-    traced = equations(trainer.trainstep, trainer.state_specs, trainer.batch_spec)
-    if any(x.primitive.name.startswith("dot_product_attention") for x in traced):
-        way = "--cfg.model.fused_attention=False"
-        if not hasattr(trainer.model, "fused_attention"):
-            way = 'fused_attention=False in a Gpt2, or else implementation="xla"'
-        raise UserError(
-            "The model uses cuDNN's attention, which compiles only on the GPU itself. The plain "
-            f"one needs more memory, so it gives an upper bound: {way}"
-        )
 
 
 def _refused(memory: dict[str, int], capacity: int, flops: Flops, words: str) -> CompiledStep:

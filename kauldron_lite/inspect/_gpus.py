@@ -29,6 +29,7 @@ class Gpu(NamedTuple):
             dnn_version_info {{ major: 9 minor: 8 }}
             runtime_version {{ major: 12 minor: 8 }}
             gpu_device_info {{
+                driver_version: "12.8.0"
                 cuda_compute_capability {{ major: {major} minor: {minor} }}
                 device_memory_size: {self.memory}
                 memory_bandwidth: {self.gigabytes_per_second * 10**9}

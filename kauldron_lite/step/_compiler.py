@@ -19,7 +19,11 @@ _GRAPHED = (
 _FOR_SPEED: dict[str, dict[str, Any]] = {
     # Without it, XLA copies the optimizer's state at every step in case the update is refused.
     "cpu": {"xla_cpu_copy_insertion_use_region_analysis": True},
-    "gpu": {"xla_gpu_graph_min_graph_size": 1},
+    "gpu": {
+        "xla_gpu_graph_min_graph_size": 1,
+        # It has the host work out where a scan slices, which keeps every loop out of the graph.
+        "xla_disable_hlo_passes": "fusion-dynamic-memcpy-rewriter",
+    },
 }
 _FOR_SMALL_STEPS = {
     # Handing a small operation to another thread takes longer than doing it.

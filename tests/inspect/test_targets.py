@@ -4,6 +4,7 @@
 """
 
 import importlib.util
+import json
 import os
 import pathlib
 import re
@@ -48,10 +49,10 @@ def compiled(trainer, name):
     return trainer, inspect.compile_step(trainer, target.capacity)
 
 
-def small_gpt(precision="bfloat16", fused_attention=True, **fields):
+def small_gpt(precision="bfloat16", **fields):
     sizes = {"vocab_size": 256, "max_length": 24, "hidden_size": 64, "num_heads": 2}
     return toys.trainer(
-        model=kd.nn.Gpt2(**sizes, num_layers=1, fused_attention=fused_attention, tokens="batch.x"),
+        model=kd.nn.Gpt2(**sizes, num_layers=1, tokens="batch.x"),
         train_ds=toys.pipeline({"x": TOKENS, "label": TOKENS}, batch_size=64),
         train_metrics={},
         precision=precision,
@@ -82,7 +83,7 @@ def test_the_digits_only_sum_their_gradients(name):
 @pytest.mark.parametrize("name", FOURS)
 def test_under_fsdp_no_gradient_is_gathered(name):
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(0.01))
-    trainer, step = compiled(small_gpt(fused_attention=False, optimizer=optimizer), name)
+    trainer, step = compiled(small_gpt(optimizer=optimizer), name)
     sizes = [4 * x.size for x in jax.tree.leaves(trainer.state_specs.params)]
     weights = sum(size // 4 if size > 0.01 * 2**20 else size for size in sizes)
     assert step.memory["Weights"] == weights < sum(sizes) / 3
@@ -101,13 +102,39 @@ def test_a_gathered_gradient_would_be_seen():
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 @pytest.mark.parametrize("name", GPUS)
 def test_a_half_precision_step_compiles_for_a_gpu(name, precision):
-    if has_cudnn := name == "h100":
-        with pytest.raises(UserError, match=r"--cfg\.model\.fused_attention=False"):
-            compiled(small_gpt(precision), name)
-    trainer, step = compiled(small_gpt(precision, fused_attention=not has_cudnn), name)
+    trainer, step = compiled(small_gpt(precision), name)
+    assert ("__cudnn$fmha" in step.hlo) == (name == "h100")
     assert trainer.sharding.platform == "gpu"
     assert step.fits
     assert step.collectives == []
+
+
+def with_an_odd_vocabulary(kind, folder):
+    if kind == "gpt2":
+        trainer = small_gpt()
+        return trainer.replace(model=trainer.model.clone(vocab_size=50257))
+    sizes = {"vocab_size": 50257, "hidden_size": 64, "intermediate_size": 96}
+    sizes |= {"num_hidden_layers": 3, "num_attention_heads": 4, "num_key_value_heads": 2}
+    (folder / "config.json").write_text(json.dumps(sizes | {"model_type": "llama"}))
+    keys = {"hidden": "preds.hidden", "head": "preds.head", "labels": "batch.label"}
+    return small_gpt().replace(
+        model=kd.nn.from_pretrained(folder, tokens="batch.x"),
+        train_losses={"xent": kd.losses.ChunkedSoftmaxCrossEntropy(**keys)},
+    )
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "decoder"])
+@pytest.mark.parametrize("name", needing("jax_cuda12_plugin", "h100"))
+def test_a_chunk_is_one_cuda_graph_with_no_float32_logits(name, kind, tmp_path, monkeypatch):
+    monkeypatch.setitem(_FOR_AN_ABSENT_GPU, "xla_dump_to", str(tmp_path / "dump"))
+    _, step = compiled(with_an_odd_vocabulary(kind, tmp_path), name)
+    (launches,) = tmp_path.glob("dump/*_run.thunk_sequence_after_thunk_passes.txt")
+    assert re.findall(r"^\d+: (\w+)", launches.read_text(), re.MULTILINE) == ["kCommandBuffer"]
+    kernels = re.findall(r"%(\S+) = (.*) (?:fusion|custom-call|copy)\(", step.hlo)
+    rows = 64 * 24 // (1 if kind == "gpt2" else 8)
+    logits = rf"(\w+)\[(?:{rows}|64,{rows // 64}),(502\d\d)\]"
+    assert {x for _, results in kernels for x in re.findall(logits, results)} == {("bf16", "50264")}
+    assert "__cudnn$fmha" in step.hlo
 
 
 @pytest.mark.parametrize("batch_specs", ["b, ...", "..."], ids=["free", "fixed"])

@@ -10,7 +10,7 @@ def test_an_option_that_xla_rejects_is_left_out(monkeypatch):
     monkeypatch.setitem(_compiler._FOR_SPEED["gpu"], "xla_renamed", 1)
     monkeypatch.setattr(_compiler, "_GRAPHED", (*_compiler._GRAPHED, "RENAMED"))
     assert _compiler.loop_options("gpu", 1, deterministic=False) == known
-    assert len(known) == 2
+    assert len(known) == 3
     assert _compiler.loop_options("tpu", 1, deterministic=False) == {}
 
 
