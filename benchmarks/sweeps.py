@@ -4,13 +4,13 @@ import collections
 import functools
 import os
 import pathlib
-import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 
+import numpy as np
 import psutil
 
 from benchmarks.start import DATA, ROOT
@@ -69,10 +69,29 @@ assert len(study.trials) == {len(RATES) * len(SEEDS)} and study.best_value < 0.5
 """
 
 
-def command(verb, folder, *flags):
+# Added to the config file, to note when each point begins and ends its training.
+STOPWATCH = """
+import time
+from kauldron_lite.callbacks import Callback
+
+class Stopwatch(Callback):
+    def on_train_begin(self, ctx):
+        with (ctx.workdir.parent / "laps").open("a") as file:
+            print(time.perf_counter(), file=file)
+
+    on_train_end = on_train_begin
+
+def get_config(plain=get_config):
+    cfg = plain()
+    cfg.callbacks["stopwatch"] = Stopwatch()
+    return cfg
+"""
+
+
+def command(verb, folder, *flags, config=CONFIG):
     return [
         *(sys.executable, "-c", "from kauldron_lite import cli; exit(cli.main())", verb),
-        *(f"--cfg={CONFIG}", f"--cfg.num_train_steps={STEPS}", f"--cfg.workdir={folder}/runs"),
+        *(f"--cfg={config}", f"--cfg.num_train_steps={STEPS}", f"--cfg.workdir={folder}/runs"),
         *flags,
     ]
 
@@ -98,52 +117,55 @@ def seconds(make_command):
         return time.perf_counter() - began
 
 
-def seconds_of_work():
-    """A point's steps, evaluations and save: a trainer that has run before, less its start-up."""
-    from kauldron_lite import kd, konfig
+def seconds_of_a_point():
+    """What a further point takes in its worker, and what its steps, evaluations and save take.
 
-    class Stopwatch(kd.callbacks.Callback):
-        def on_train_begin(self, ctx):
-            laps.append(-time.perf_counter())
-
-        def on_train_end(self, ctx):
-            laps[-1] += time.perf_counter()
-
-    laps = []
+    Both come from the same points, since the speed of a disk or a shared core drifts.
+    """
     with tempfile.TemporaryDirectory() as folder:
-        fields = {"num_train_steps": STEPS, "workdir": f"{folder}/run"}
-        cfg = konfig.ConfigFile(str(CONFIG)).build(fields)
-        cfg.callbacks["stopwatch"] = Stopwatch()
-        trainer = konfig.resolve(cfg)
-        for _ in range(12):
-            trainer.train()
-            shutil.rmtree(trainer.workdir)
-    return statistics.median(laps[1:])
+        (config := pathlib.Path(folder, "timed.py")).write_text(CONFIG.read_text() + STOPWATCH)
+        run(command("launch", folder, *grid(), config=config), folder)
+        begins, ends = np.loadtxt(f"{folder}/runs/laps").reshape(-1, 2)[1:].T
+    return np.diff(ends).mean(), (ends - begins)[1:].mean()
 
 
-def time_rows(in_own_process):
+def seconds_to_plan():
+    """What the launcher spends on a point before any trains."""
+    from kauldron_lite import launch
+    from kauldron_lite.cli._config_flags import resolve_trainer
+
+    flags = [flag.removeprefix("--sweep=") for flag in grid()]
+    launch.plan(str(CONFIG), {}, [], resolve_trainer)  # It imports.
+    began = time.perf_counter()
+    count = len(launch.plan(str(CONFIG), {}, flags, resolve_trainer))
+    return (time.perf_counter() - began) / count
+
+
+def time_rows(_in_own_process):
     """Each row is a title, an arm, its figure, and any figure of ours to divide by it."""
     arms = {
         "cold": functools.partial(command, "train"),
-        "one": lambda folder: command("launch", folder, *grid(RATES[:1], SEEDS[:1])),
         "all": lambda folder: command("launch", folder, *grid()),
         "by hand": lambda folder: [sys.executable, "-c", BY_HAND],
     }
-    times = collections.defaultdict(list)
-    for _ in range(ROUNDS):
-        for name, make_command in arms.items():
-            times[name].append(seconds(make_command))
-        times["work"].append(
-            in_own_process("__import__('benchmarks.sweeps').sweeps.seconds_of_work()")
-        )
-    median = {name: statistics.median(values) for name, values in times.items()}
-    count = len(RATES) * len(SEEDS)
-    title, further = f"A sweep of {count} points", (median["all"] - median["one"]) / (count - 1)
+    times = [{name: seconds(arm) for name, arm in arms.items()} for _ in range(ROUNDS)]
+    median = {name: statistics.median(x[name] for x in times) for name in arms}
+    title = f"A sweep of {len(RATES) * len(SEEDS)} points"
     yield title, "ours", median["all"], "s"
     yield title, "one cold run", median["cold"], "s", median["all"], "<= 4"
     yield title, "Optuna, by hand", median["by hand"], "s", median["all"], None
+
+
+def point_rows(in_own_process):
+    """Of the round with the median ratio."""
+    rounds = []
+    for _ in range(ROUNDS):
+        whole, work = seconds_of_a_point()
+        planning = in_own_process("__import__('benchmarks.sweeps').sweeps.seconds_to_plan()")
+        rounds.append((whole + planning, work))
+    further, work = sorted(rounds, key=lambda x: x[0] / x[1])[ROUNDS // 2]
     yield "Each further point", "ours", further, "s"
-    yield "Each further point", "steps, evals, save", median["work"], "s", further, "<= 2"
+    yield "Each further point", "steps, evals, save", work, "s", further, "<= 2"
 
 
 def memory_rows(_in_own_process):
@@ -184,4 +206,9 @@ def search_rows(_in_own_process):
     yield "Its test loss over three seeds", "that + deviation", best + noise, "", ours, "<= 1"
 
 
-PARTS = {"sweep": time_rows, "sweep_memory": memory_rows, "search": search_rows}
+PARTS = {
+    "sweep": time_rows,
+    "sweep_point": point_rows,
+    "sweep_memory": memory_rows,
+    "search": search_rows,
+}
