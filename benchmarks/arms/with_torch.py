@@ -63,6 +63,10 @@ def build(workload, _steps, mode):
     x, y = (array.to("cpu" if workload.is_streamed else DEVICE) for array in (x, y.long()))
     model = Gpt(**workload.gpt) if workload.gpt else Classifier(workload.filters, workload.widths)
     model(x[:1].cpu(), y[:1].cpu())  # Lazy layers take their sizes.
+    for layer in () if workload.gpt else model.modules():
+        if isinstance(layer, nn.Linear | nn.Conv2d):  # As in Flax, so that the loss falls as soon.
+            nn.init.kaiming_normal_(layer.weight, nonlinearity="linear")
+            nn.init.zeros_(layer.bias)
     model = model.to(DEVICE, memory_format=torch.channels_last)
     model = torch.compile(model) if mode == "compiled" else model
     decay = 1e-4 if workload.gpt else 0

@@ -99,18 +99,18 @@ def global_norm(grads: Any) -> tuple[jax.Array, jax.Array]:
     """The Euclidean norm of all gradients, and whether every one is finite."""
     leaves = [x.astype(_wide(x.dtype)) for x in _floats(grads)]
 
-    # Not `vdot`, which flattens, and so would gather a sharded gradient on every device.
-    squares = sum(jnp.tensordot(x.conj(), x, x.ndim, precision="highest").real for x in leaves)
-    # The squares of finite gradients can overflow, so an infinite sum needs a second look. XLA
+    def norm(scale: Any = None) -> tuple[jax.Array, jax.Array]:
+        arrays = leaves if scale is None else [x * scale for x in leaves]
+        squares = sum(((x.conj() * x).real.sum() for x in arrays), jnp.float32(0))
+        root = jnp.sqrt(squares).astype(jnp.float32)
+        return root if scale is None else root / scale, jnp.isfinite(squares)
+
+    # The squares of finite gradients can overflow, so an infinite norm needs a second look. XLA
     # would move a constant factor out of the squares.
-    scale = jnp.where(is_finite := jnp.isfinite(squares), 1.0, _RESCALE)
-
-    def rescaled() -> jax.Array:
-        return jnp.asarray(sum(jnp.square(jnp.abs(x * scale)).sum() for x in leaves), dtype)
-
-    dtype = jnp.result_type(squares, jnp.float32)
-    squares = jax.lax.cond(is_finite, lambda: jnp.asarray(squares, dtype), rescaled)
-    return jnp.sqrt(squares).astype(jnp.float32) / scale, jnp.isfinite(squares)
+    plain, is_finite = norm()
+    return jax.lax.cond(
+        is_finite, lambda: (plain, is_finite), lambda: norm(jnp.where(is_finite, 1.0, _RESCALE))
+    )
 
 
 def _floats(tree: Any) -> list[jax.Array]:

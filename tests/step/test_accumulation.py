@@ -171,8 +171,8 @@ def test_frozen_weights_keep_their_bits_and_cost_no_gradient(num_microbatches):
     ]
     norm = jax.jit(lambda state, batch: trainer.trainstep._propose(state, batch).grad_norm)
     program = norm.lower(trainer.state_specs, next(iter(trainer.train_ds))).as_text()
-    # Five layers forward, the head's gradient, and the squares of its kernel and bias.
-    assert program.count("stablehlo.dot_general") == 5 + 1 + 2
+    # Five layers forward, and the head's gradient.
+    assert program.count("stablehlo.dot_general") == 5 + 1
 
 
 def test_a_layer_may_return_an_object_that_is_no_pytree():
