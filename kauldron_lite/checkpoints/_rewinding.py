@@ -1,7 +1,6 @@
 """Going back to an earlier checkpoint. The later ones are set aside, not deleted."""
 
 import functools
-import secrets
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +14,7 @@ from kauldron_lite.checkpoints._errors import (
     FrozenWeightsError,
     MissingCheckpointError,
 )
-from kauldron_lite.checkpoints._store import Store
+from kauldron_lite.checkpoints._store import Store, token
 
 
 def usable_step(
@@ -44,7 +43,7 @@ def prepare_abandoned_folder(checkpointer: BaseCheckpointer, number: int) -> epa
     """Where rewind `number` is to put what it takes away. An older run's gets another name."""
     folder = _abandoned_folder(checkpointer, number)
     if Store(folder).folders():
-        folder.rename(folder.parent / f"{folder.name}_{secrets.token_hex(4)}")
+        folder.rename(folder.parent / f"{folder.name}_{token()}")
     return folder
 
 

@@ -67,7 +67,7 @@ class Store:
         if (exists := self.exists(step)) and not force:
             raise CheckpointError(f"{self.path(step)} exists. Pass force=True to replace it.")
         in_place = exists or not self.can_rename
-        arrays = (self.path(step) if in_place else self._temporary()) / f"arrays_{_token()}"
+        arrays = (self.path(step) if in_place else self._temporary()) / f"arrays_{token()}"
         arrays.mkdir(parents=True)
         return arrays
 
@@ -111,7 +111,7 @@ class Store:
 
     def set_aside(self, step: int) -> str:
         """Moves a damaged step out of the way, and returns its new name."""
-        return self.path(step).rename(self.root / f"damaged_{step}_{_token()}").name
+        return self.path(step).rename(self.root / f"damaged_{step}_{token()}").name
 
     def move_after(self, step: int, target: "Store") -> None:
         """Moves the later steps to `target`, where a link leads to the frozen weights."""
@@ -153,7 +153,7 @@ class Store:
                 unused.rmtree()
 
     def _temporary(self) -> epath.Path:
-        return self.root / f"tmp_{_token()}"
+        return self.root / f"tmp_{token()}"
 
     def _flush(self, *paths: epath.Path) -> None:
         for path in paths if self.can_rename else ():
@@ -165,7 +165,8 @@ class _FrozenStore(Store):
         return self.root / "frozen"
 
 
-def _token() -> str:
+def token() -> str:
+    """Makes a folder's name unique."""
     return secrets.token_hex(4)
 
 

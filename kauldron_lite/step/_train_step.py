@@ -7,41 +7,29 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax.experimental import checkify
 
-from kauldron_lite._copies import copy_with
 from kauldron_lite._errors import UserError, require_sizes
-from kauldron_lite._inherit import Inheriting, inherit
+from kauldron_lite._inherit import inherit
 from kauldron_lite._types import Batch, Params, PyTree
 from kauldron_lite.data import without_text
 from kauldron_lite.losses import total_loss
-from kauldron_lite.nn import Preloads, set_train_property, with_loaded
-from kauldron_lite.optim import Rerun, adapted, is_half, update_with_extras
-from kauldron_lite.sharding import ShardingStrategy
+from kauldron_lite.optim import Rerun, is_half, update_with_extras
 from kauldron_lite.state import (
     AuxiliariesState,
     Context,
-    InitTransform,
-    NoopTransform,
-    RngStreams,
     TrainState,
 )
 from kauldron_lite.step import _gradients
-from kauldron_lite.step._adapter import ModelAdapter, adapter_for
-from kauldron_lite.step._compiler import one_off_options
 from kauldron_lite.step._forward import Auxiliaries, forward_with_loss
 from kauldron_lite.step._gauges import TokenCount
+from kauldron_lite.step._initializer import Initializer
 from kauldron_lite.step._numbers import Lifter, Numbers
-from kauldron_lite.step._precision import Precision
-from kauldron_lite.step._program import Program
 from kauldron_lite.step._trees import (
     inputs_read,
     require_same_specs,
-    same_structure,
     specs_of,
-    with_shardings,
 )
 
 Backward = Callable[[Context], tuple[Params, Context]]
@@ -58,19 +46,13 @@ class Update(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
-class TrainStep(Inheriting):
+class TrainStep(Initializer):
     """Initialises a state and updates it. Every field comes from the `Trainer` by default.
 
     To change the update, subclass this and override `_step`. For a loop of your own, call
     `trainer.trainstep.step`.
 
     Attributes:
-        model: The model to train.
-        optimizer: The Optax transformation.
-        rng_streams: The model's random streams.
-        sharding: How the state and the batch are split over the devices.
-        init_transform: Changes the state that `init` makes.
-        precision: The types of the matrix products and of the weights.
         num_microbatches: The parts of a batch over which `backward` accumulates gradients.
         schedules: The functions of the step that are logged.
         tokens: What `tokens_seen` counts.
@@ -79,51 +61,15 @@ class TrainStep(Inheriting):
         aux: The train losses, metrics and summaries.
     """
 
-    model: Any = inherit("model")
-    optimizer: optax.GradientTransformation = inherit("optimizer")
-    rng_streams: RngStreams = inherit("rng_streams")
-    sharding: ShardingStrategy = inherit("sharding")
-    init_transform: InitTransform = inherit("init_transform")
-    precision: Precision = inherit("precision")
     num_microbatches: int = inherit("num_microbatches")
     schedules: Mapping[str, Any] = inherit("schedules")
     tokens: TokenCount | None = inherit("tokens")
     backward_hooks: Sequence[Callable[[Backward, Context], Any]] = inherit("_backward_hooks")
     checkify_error_categories: frozenset[Any] = inherit("checkify_error_categories")
     aux: Auxiliaries = dataclasses.field(default_factory=Auxiliaries)
-    _deterministic: bool = dataclasses.field(default=inherit("setup.deterministic"), repr=False)
 
     def __post_init__(self) -> None:
         require_sizes(self, "num_microbatches")
-
-    def init(
-        self,
-        elem_spec: Batch,
-        *,
-        model_method: str | None = None,
-        skip_transforms: bool = False,
-        skip_optimizer: bool = False,
-    ) -> TrainState:
-        """The state at step 0, created already sharded.
-
-        Args:
-            elem_spec: The shapes and types of a batch, such as `train_ds.element_spec`.
-            model_method: A method of the model to initialise it with, instead of `__call__`.
-            skip_transforms: Whether to leave out `init_transform`.
-            skip_optimizer: Whether to leave `opt_state` as None.
-        """
-        self._require_filled("model")
-        spec = specs_of(without_text(elem_spec))
-        given = self._load(spec, model_method), self._seed
-        state = (self._twin or self)._init_program(_new_state, spec, model_method)(given)
-        if not skip_transforms:
-            state = self._init_transform(state)
-        if self.optimizer is not None and not skip_optimizer:
-            is_ours = type(self) is TrainStep and isinstance(self.init_transform, NoopTransform)
-            state = self._init_program(_with_optimizer, spec, model_method, donate=is_ours)(state)
-        if not skip_transforms:
-            state = self._init_transform_after_optimizer(state)
-        return state
 
     def step(
         self,
@@ -223,74 +169,6 @@ class TrainStep(Inheriting):
             summary_states=aux.summary_states,
         )
 
-    def _init_program(
-        self, part: Callable[..., TrainState], spec: Batch, method: str | None, donate: bool = True
-    ) -> Program:
-        """One part of `init`, sharded. The state's specs and the state itself share its trace."""
-
-        def init(given: Any) -> TrainState:
-            return self._lay_out(part(self, given, spec, method), spec, method)
-
-        leaves, structure = jax.tree.flatten(spec)
-        options = one_off_options(self.sharding.platform, deterministic=self._deterministic is True)
-        settings = {"compiler_options": options, "donate_argnums": 0 if donate else ()}
-        key = part, structure, *leaves, method, donate
-        return self._programs.setdefault(key, Program(init, self.sharding, **settings))
-
-    def _init_model(self, elem_spec: Batch, *, model_method: str | None = None) -> TrainState:
-        params, collections, _ = self._adapter.unbox(self._variables(elem_spec, model_method))
-        params, collections = with_loaded(params, collections, self._loaded)
-        return TrainState(
-            step=jnp.int32(0),
-            params=params,
-            collections=collections,
-            opt_state=None,
-            loss_scale=self.precision._first_scale(),
-        )
-
-    def _load(self, elem_spec: Batch, method: str | None) -> dict[Any, jax.Array]:
-        """The weights that modules bring with them."""
-        *boxed, preloads = jax.eval_shape(lambda: self._variables(elem_spec, method))
-        if not preloads.is_wanted:
-            return {}
-        state = TrainState(step=np.int32(0), params=boxed[0], collections=boxed[1], opt_state=None)
-        specs = with_shardings(self._adapter.unbox(state), self.sharding.state_shardings(state))
-        return preloads.load({"params": specs.params, **specs.collections})
-
-    def _init_transform(self, state: TrainState) -> TrainState:
-        return self.init_transform.transform(state)
-
-    def _init_transform_after_optimizer(self, state: TrainState) -> TrainState:
-        return self.init_transform.transform_after_optimizer(state)
-
-    def _init_optimizer(self, state: TrainState) -> TrainState:
-        return state.replace(opt_state=self.optimizer.init(state.params))
-
-    def _beside(self, params: Params) -> Self:
-        """This step, with its optimizer made fit for these weights: in float32, for instance."""
-        return self._with(optimizer=adapted(self.optimizer, params))
-
-    def _variables(self, elem_spec: Batch, method: str | None) -> tuple[Params, PyTree, Preloads]:
-        """New parameters and collections, still in their boxes of partitioning metadata."""
-        leaves, structure = jax.tree.flatten(elem_spec)
-        program = (self._twin or self)._program(_new_variables, static_argnums=(0, 1, 2))
-        return program(tuple(leaves), structure, method, self._seed)
-
-    def _shardings(self, state: TrainState, elem_spec: Batch, method: str | None = None) -> Any:
-        """Where each leaf of `state` belongs."""
-        state = specs_of(state)
-        boxed = jax.eval_shape(lambda: self._variables(elem_spec, method))
-        if not same_structure(boxed, self._adapter.unbox(boxed)):
-            state = state.replace(params=boxed[0], collections=boxed[1])
-        return self.sharding.state_shardings(state)
-
-    def _lay_out(
-        self, state: TrainState, elem_spec: Batch, method: str | None = None
-    ) -> TrainState:
-        # Weak types go too: a state that lost one after its first update would compile twice.
-        state = jax.tree.map(lambda x, s: jnp.asarray(x, s.dtype), state, specs_of(state))
-        return jax.lax.with_sharding_constraint(state, self._shardings(state, elem_spec, method))
-
     def _forward(self, context: Context, microbatch: Any) -> Context:
         rngs = self._lifter.function(self.rng_streams.train_rngs)(context.step)
         if microbatch is not None:
@@ -361,22 +239,15 @@ class TrainStep(Inheriting):
             _lifter=lifter,
         )
 
-    def _with(self, **attributes: Any) -> Self:
-        """A copy for one trace. Unlike `replace`, it runs no subclass's `__post_init__` again."""
-        return copy_with(self, **attributes, _programs={})
-
     def _unchecked(self, function: Callable[..., Any], *args: Any) -> Any:
         """Calls `function` without the model's `checkify.check`s, which `jax.jit` would refuse."""
         if not self.checkify_error_categories:
             return function(*args)
         return checkify.checkify(function, frozenset())(*args)[1]
 
-    def _program(self, function: Callable[..., Any], **options: Any) -> Any:
-        """`function(self, ...)` under `jax.jit`, compiled once for this object."""
-        key = (function, repr(options))
-        if key not in self._programs:
-            self._programs[key] = jax.jit(functools.partial(function, self), **options)
-        return self._programs[key]
+    @property
+    def _is_subclassed(self) -> bool:
+        return type(self) is not TrainStep
 
     @property
     def _is_customised(self) -> bool:
@@ -385,25 +256,6 @@ class TrainStep(Inheriting):
     @property
     def _replaces_step(self) -> bool:
         return type(self).step is not TrainStep.step
-
-    @property
-    def _adapter(self) -> ModelAdapter:
-        return adapter_for(self.model)
-
-    @functools.cached_property
-    def _loaded(self) -> dict[Any, jax.Array]:
-        return {}
-
-    @functools.cached_property
-    def _seed(self) -> Any:
-        """The seed as an argument, so that all seeds share the initialisation's program."""
-        streams = self.rng_streams
-        is_plain = type(streams) is RngStreams and type(streams.seed) is int
-        return np.uint32(streams.seed) if is_plain and 0 <= streams.seed < 2**32 else None
-
-    @functools.cached_property
-    def _twin(self) -> "TrainStep | None":
-        return None  # A sweep sets it, to what `twin_of` gave for an earlier step like this.
 
     @functools.cached_property
     def _lifter(self) -> Lifter:
@@ -416,10 +268,6 @@ class TrainStep(Inheriting):
     @functools.cached_property
     def _numbers(self) -> Numbers:
         return Numbers()
-
-    @functools.cached_property
-    def _programs(self) -> dict[Any, Any]:
-        return {}
 
 
 def select(condition: jax.Array, if_true: PyTree, if_false: PyTree) -> PyTree:
@@ -436,27 +284,6 @@ def _with_lifted_weights(losses: Any, lifter: Lifter, tag: str) -> Any:
     if isinstance(losses, Mapping):  # They keep their order, which is that of their sum.
         return {k: _with_lifted_weights(x, lifter, f"{tag}/{k}") for k, x in losses.items()}
     return jax.tree.map(lambda loss: lifter.method(loss, "get_weight", tag), losses)
-
-
-def _new_state(step: TrainStep, given: Any, spec: Batch, method: str | None) -> TrainState:
-    loaded, seed = given
-    return copy_with(step, _loaded=loaded, _seed=seed)._init_model(spec, model_method=method)
-
-
-def _with_optimizer(step: TrainStep, state: TrainState, *_: Any) -> TrainState:
-    return step._beside(state.params)._init_optimizer(state)
-
-
-def _new_variables(
-    step: TrainStep, leaves: Sequence[Any], structure: Any, method: str | None, seed: Any
-) -> tuple[Params, PyTree, Preloads]:
-    streams = step.rng_streams if seed is None else copy_with(step.rng_streams, seed=seed)
-    batch = structure.unflatten([jnp.zeros(spec.shape, spec.dtype) for spec in leaves])
-    context = Context(step=jnp.int32(0), batch=batch)
-    with step.sharding.set_global_mesh(), set_train_property(True):
-        init = functools.partial(step._adapter.init, context, streams.init_rngs(), method)
-        params, collections, preloads = step._unchecked(init)
-    return step.precision._cast_params(params), collections, preloads
 
 
 def _plain_step(
