@@ -23,6 +23,7 @@ from kauldron_lite.data._pipeline import Pipeline
 from kauldron_lite.data._pipeline import chain_of as chain_of
 from kauldron_lite.data._pipeline import keyed_chain_of as keyed_chain_of
 from kauldron_lite.data._pipeline import require_batch_size as require_batch_size
+from kauldron_lite.data._pipeline import set_chain as set_chain
 from kauldron_lite.data._pipeline import untransformed as untransformed
 from kauldron_lite.data._prefetcher import Prefetcher as Prefetcher
 from kauldron_lite.data._skipping import batches_skipped as batches_skipped

@@ -198,6 +198,11 @@ def chain_of(ds: Pipeline) -> Chain:
     return ds._chain
 
 
+def set_chain(ds: Pipeline, chain: Chain) -> None:
+    """Has `ds` use an equal chain, for which JAX has traces."""
+    vars(ds)["_chain"] = chain
+
+
 def keyed_chain_of(ds: Pipeline) -> KeyedChain | None:
     """Likewise, if there are any, with the keys from batch 0 on."""
     return KeyedChain.seeded(ds._chain, ds._seed) if ds.batch_transforms else None

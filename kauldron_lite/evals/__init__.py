@@ -16,6 +16,8 @@ from kauldron_lite.evals._strategies import (
     StandaloneLastCheckpoint,
 )
 from kauldron_lite.evals._strategies import Standalone as Standalone
+from kauldron_lite.evals._twins import set_twin as set_twin
+from kauldron_lite.evals._twins import twin_of as twin_of
 
 __all__ = [
     "Evaluator",

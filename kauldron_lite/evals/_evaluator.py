@@ -15,7 +15,6 @@ import numpy as np
 from jax.experimental import checkify
 
 from kauldron_lite import kontext
-from kauldron_lite._copies import copy_with
 from kauldron_lite._errors import UserError, located, require_count
 from kauldron_lite._inherit import inherit, is_filled
 from kauldron_lite._types import Batch
@@ -200,16 +199,6 @@ class Evaluator(EvaluatorBase):
     @functools.cached_property
     def _loop(self) -> Program:
         return looped(self._program, self.sharding, self._jit_options)
-
-    def _twin(self) -> "Evaluator | None":
-        """A copy with only what `_program` reads. None if that includes the seed."""
-        streams = self.rng_streams
-        if type(streams) is not RngStreams or any(x.eval for x in streams.streams.values()):
-            return None
-        unset = dict.fromkeys(["run", "writer", "base_cfg", "ds", "init_transform", "_inherited"])
-        return copy_with(
-            self, **unset, rng_streams=RngStreams(seed=0), _jit_options=self._jit_options
-        )
 
     @functools.cached_property
     def _jit_options(self) -> dict[str, Any]:

@@ -5,11 +5,12 @@ import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from kauldron_lite import evals, step
 from kauldron_lite._fingerprint import fingerprint, random_states
-from kauldron_lite.data import Pipeline, chain_of
+from kauldron_lite.data import Pipeline, chain_of, set_chain
 from kauldron_lite.evals import Evaluator
 from kauldron_lite.launch._sweep import Point, config_args
-from kauldron_lite.step import TrainStep, twin_of
+from kauldron_lite.step import TrainStep
 from kauldron_lite.train import Setup, Trainer
 
 _KEPT = 8
@@ -42,12 +43,11 @@ class KeptTraces:
         if not (own and (key := own.key) and (twins := self._kept.get(key, own))):
             yield
             return
-        # They would otherwise compute these on first use.
-        vars(trainer.trainstep)["_twin"] = twins.step
+        step.set_twin(trainer.trainstep, twins.step)
         for name, twin in twins.evaluators.items():
-            vars(trainer.evals[name]).update(_program=twin._program, _loop=twin._loop)
+            evals.set_twin(trainer.evals[name], twin)
         for ds, chain in zip(_pipelines(trainer), twins.chains, strict=True):
-            vars(ds)["_chain"] = chain
+            set_chain(ds, chain)
         draws = random_states()
         try:
             yield
@@ -60,17 +60,17 @@ class KeptTraces:
 
 def _twins_of(trainer: Trainer, point: Point) -> _Twins | None:
     is_plain = type(trainer) is Trainer and type(trainer.setup) is Setup
-    if not is_plain or trainer.raw_cfg is None or not (step := twin_of(trainer.trainstep)):
+    if not is_plain or trainer.raw_cfg is None or not (bare := step.twin_of(trainer.trainstep)):
         return None
     config = json.loads(trainer.raw_cfg.to_json(indent=None))
     for name in "seed", "workdir", "optimizer", "schedules":
         config.pop(name, None)
     if isinstance(aux := config.get("aux"), dict):  # A plain value acts only where it is used.
         config["aux"] = {name: x for name, x in aux.items() if "__qualname__" in repr(x)}
-    evaluators = {name: x._twin() for name, x in trainer.evals.items() if type(x) is Evaluator}
+    evaluators = {name: evals.twin_of(x) for name, x in trainer.evals.items()}
     return _Twins(
         f"{config_args(point)}{config}",
-        step,
+        bare,
         {name: twin for name, twin in evaluators.items() if twin},
         list(map(chain_of, _pipelines(trainer))),
     )

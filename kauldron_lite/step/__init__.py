@@ -43,6 +43,7 @@ from kauldron_lite.step._trees import inputs_read as inputs_read
 from kauldron_lite.step._trees import on_mesh as on_mesh
 from kauldron_lite.step._trees import require_same_specs as require_same_specs
 from kauldron_lite.step._trees import specs_of as specs_of
+from kauldron_lite.step._twins import set_twin as set_twin
 from kauldron_lite.step._twins import twin_of as twin_of
 from kauldron_lite.step._twins import with_earlier_traces as with_earlier_traces
 

@@ -25,6 +25,11 @@ def twin_of(step: TrainStep) -> TrainStep | None:
     return bare._with(rng_streams=streams, optimizer=None, schedules={})
 
 
+def set_twin(step: TrainStep, twin: TrainStep) -> None:
+    """Has it use the programs of what `twin_of` gave, for itself or for its equal."""
+    vars(step)["_twin"] = twin
+
+
 def with_earlier_traces(step: TrainStep, state: TrainState, batch: Batch) -> TrainStep:
     """For a `ChunkProgram`: a copy with its own numbers, and the programs of the last step like it.
 
