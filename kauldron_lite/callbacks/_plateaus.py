@@ -14,6 +14,16 @@ from kauldron_lite.optim import reduce_setting, require_setting
 _log = logging.getLogger(__name__)
 
 
+@dataclasses.dataclass
+class _Tally:
+    """What has been counted, so that a long run's readings are not gone through again each time."""
+
+    settings: tuple[str, float]
+    readings: list[tuple[int, float]] = dataclasses.field(default_factory=list)
+    best: float = math.inf  # Negated if higher is better.
+    waited: int = 0
+
+
 @dataclasses.dataclass(kw_only=True, eq=False)
 class _Plateau(Callback):
     metric: str
@@ -36,7 +46,6 @@ class _Plateau(Callback):
 
     def on_train_begin(self, ctx: StepContext) -> None:
         self.readings = [(s, value) for s, value in self.readings if ctx.step and s <= ctx.step]
-        self._recount()
 
     def on_eval_end(self, ctx: StepContext) -> None:
         source = self.metric.partition("/")[0]
@@ -46,29 +55,29 @@ class _Plateau(Callback):
     def on_step_end(self, ctx: StepContext) -> None:
         assert ctx.metrics is not None
         self.readings.append((ctx.step, ctx.metrics[self.metric]))
-        self._count(ctx.metrics[self.metric])
         self._judge(ctx)
 
     def _judge(self, ctx: StepContext) -> None:
         """After each new reading."""
 
-    def _recount(self) -> None:
-        self._best, self._waited = math.inf if self.mode == "min" else -math.inf, 0
-        for _, value in self.readings:
-            self._count(value)
-
-    def _count(self, value: float) -> None:
-        """Keeps track of the best reading, and of how many have followed it."""
-        sign = 1 if self.mode == "min" else -1
-        is_better = sign * value < sign * self._best - self.min_delta
-        self._best, self._waited = (value, 0) if is_better else (self._best, self._waited + 1)
+    def _best_and_wait(self) -> tuple[float, int]:
+        """The best reading, and how many have followed it."""
+        settings, sign = (self.mode, self.min_delta), 1 if self.mode == "min" else -1
+        tally = getattr(self, "_tally", None)
+        # A subclass may have changed the readings or the settings.
+        if not tally or (tally.settings, tally.readings) != (settings, self.readings[:-1]):
+            tally = self._tally = _Tally(settings)
+        for reading in self.readings[len(tally.readings) :]:
+            is_better = (value := sign * reading[1]) < tally.best - self.min_delta
+            tally.best, tally.waited = (value, 0) if is_better else (tally.best, tally.waited + 1)
+            tally.readings.append(reading)
+        return sign * tally.best, tally.waited
 
     def state_dict(self) -> dict[str, Any]:
         return {self.metric: self.readings}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.readings = list(state.get(self.metric, ()))
-        self._recount()
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
@@ -94,7 +103,7 @@ class EarlyStopping(_Plateau):
         self._judge(ctx)
 
     def _judge(self, ctx: StepContext) -> None:
-        best, waited = self._best, self._waited
+        best, waited = self._best_and_wait()
         if waited >= self.patience:
             ctx.request_stop(f"{self.metric} has not improved on {best:.4g} in {waited} tries")
 
@@ -137,7 +146,7 @@ class ReduceOnPlateau(_Plateau):
         require_setting(info.state_specs.opt_state, self.hyperparam)
 
     def _judge(self, ctx: StepContext) -> None:
-        best, waited = self._best, self._waited
+        best, waited = self._best_and_wait()
         if waited and waited % self.patience == 0 and (state := ctx.state):
             new, news = reduce_setting(
                 state.opt_state, self.hyperparam, self.factor, self.min_value

@@ -46,6 +46,35 @@ def test_early_stopping_on_a_train_metric_starts_afresh_with_each_run():
     assert [trainer.train()[0].step for _ in range(2)] == [9, 9]
 
 
+class ForgetsTheWarmUp(kd.callbacks.EarlyStopping):
+    def on_step_end(self, ctx):
+        super().on_step_end(ctx)
+        if ctx.step <= 9:
+            self.readings.clear()
+
+
+class BeginsItsOwnWay(kd.callbacks.EarlyStopping):
+    def on_train_begin(self, ctx):
+        self.readings = [(0, np.inf)]
+
+
+class AsksForMore(kd.callbacks.EarlyStopping):
+    def on_step_end(self, ctx):
+        self.mode, self.min_delta = "min", 100 * (ctx.step >= 9)
+        super().on_step_end(ctx)
+
+
+@pytest.mark.parametrize(
+    ("kind", "last"), [(ForgetsTheWarmUp, 18), (BeginsItsOwnWay, 6), (AsksForMore, 9)]
+)
+def test_early_stopping_judges_the_readings_and_settings_as_they_are_now(kind, last):
+    stop = kind(metric="train/losses/total", mode="max", patience=2)
+    trainer = toys.scalar_trainer(
+        [1], log_metrics_every=3, num_train_steps=20, callbacks={"s": stop}
+    )
+    assert trainer.train()[0].step == last
+
+
 def test_history_is_kept_across_a_resume(tmp_path):
     def run(**fields):
         history = kd.callbacks.History(when=kd.callbacks.EveryNSteps(2))
