@@ -289,7 +289,7 @@ def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
 @cross_entropy.defjvp
 def _cross_entropy_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     losses, slopes = _losses_and_slopes(*primals)
-    return losses, (slopes * tangents[0]).sum(-1, keepdims=True)
+    return losses, (slopes * tangents[0].astype(slopes.dtype)).sum(-1, keepdims=True)
 
 
 def _losses_and_slopes(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -46,6 +46,12 @@ def test_every_derivative_is_that_of_the_plain_loss(dtype):
     assert np.linalg.norm(found[3] - expected[3]) < eps * np.linalg.norm(expected[3])
 
 
+def test_logits_of_eight_bits_have_a_gradient():
+    logits = LOGITS.astype(jnp.float8_e5m2)
+    found, expected = jax.jit(lambda x: (jax.grad(ours)(x), jax.grad(plain)(x)))(logits)
+    np.testing.assert_array_equal(np.float32(found), np.float32(expected))
+
+
 def test_float32_logits_are_not_recomputed():
     assert str(jax.make_jaxpr(jax.grad(ours))(np.float32(LOGITS))).count("= exp ") == 1
 
