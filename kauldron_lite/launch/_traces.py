@@ -10,7 +10,7 @@ from kauldron_lite._fingerprint import fingerprint, random_states
 from kauldron_lite.data import Pipeline, chain_of, set_chain
 from kauldron_lite.evals import Evaluator
 from kauldron_lite.launch._sweep import Point, config_args
-from kauldron_lite.step import TrainStep
+from kauldron_lite.step import Program, TrainStep
 from kauldron_lite.train import Setup, Trainer
 
 _KEPT = 8
@@ -48,14 +48,19 @@ class KeptTraces:
             evals.set_twin(trainer.evals[name], twin)
         for ds, chain in zip(_pipelines(trainer), twins.chains, strict=True):
             set_chain(ds, chain)
-        draws = random_states()
+        effects = _effects()
         try:
             yield
         finally:
-            # Code that draws from a global generator, or changes anything, has to run each time.
+            # Code that has effects, or changes anything, has to run each time.
             self._kept.pop(key, None)
-            self._kept[key] = twins if (key, draws) == (twins.key, random_states()) else None
+            self._kept[key] = twins if (key, effects) == (twins.key, _effects()) else None
             self._kept = dict([*self._kept.items()][-_KEPT:])
+
+
+def _effects() -> tuple[bytes, int]:
+    """Draws from a global generator, and programs that call back into their own point's objects."""
+    return random_states(), Program.num_calling_python
 
 
 def _twins_of(trainer: Trainer, point: Point) -> _Twins | None:

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 from jax.extend.core import jaxpr_as_fun
@@ -32,6 +32,8 @@ class Program:
 
     JAX knows a function by its identity, so it would compile again for every `Trainer`.
     """
+
+    num_calling_python: ClassVar[int] = 0  # Of all that this process has made.
 
     def __init__(
         self, function: Callable[..., Any], sharding: ShardingStrategy, **options: Any
@@ -66,6 +68,7 @@ class Program:
         run.__name__ = traced.fun_name
         jitted = jax.jit(run, keep_unused=True, **self._options)
         if _calls_python(jaxpr):
+            Program.num_calling_python += 1
             return jitted
         types = jax.tree.structure(args), *jaxpr.in_avals, *jaxpr.out_avals
 

@@ -1,9 +1,11 @@
 """A point uses an earlier one's traces only if tracing again would give the same."""
 
+import inspect
 import pathlib
 import sys
 import types
 
+import jax
 import pytest
 
 from kauldron_lite import konfig
@@ -153,3 +155,15 @@ def test_so_is_a_point_whose_config_file_had_other_arguments(traces):
 )
 def test_what_cannot_be_compared_is_traced_each_time(traces, code, expected):
     assert traced_again(traces, code, code) == expected
+
+
+def test_a_model_that_calls_python_reaches_its_own_points_objects():
+    kept = KeptTraces()
+    for _ in range(2):
+        made = trainer(model="jax.debug.callback(LOG.append, 1)")
+        log = inspect.unwrap(type(made.model).__call__).__globals__["LOG"]
+        with kept.shared_with(made, {}):
+            made.trainstep.init(made.batch_spec, skip_optimizer=True)
+            jax.effects_barrier()
+            assert log == [1]
+            log.clear()  # As a callback that reports them would.
