@@ -84,7 +84,7 @@ def judged(ratio, target):
     return f"{ratio:#.3g}", f"{target}: {'met' if is_met else 'MISSED'}"
 
 
-def speed_rows(name, device, quick=False):
+def speed_rows(name, device, quick=False, rounds=None):
     workload, on_gpu = WORKLOADS[name], device != "cpu"
     if (steps := workload.steps[on_gpu]) is None:
         yield workload.title, "", "not measured on this device"
@@ -94,7 +94,7 @@ def speed_rows(name, device, quick=False):
     arms += ["baseline"] * bool(speed.BASELINE and (name == "cnn" or not variants))
     if quick:
         arms = [arm for arm in arms if speed.ARMS[arm][2] is None]
-    results = speed.measure(name, steps, arms, rounds=3 if quick else workload.rounds)
+    results = speed.measure(name, steps, arms, rounds or (3 if quick else workload.rounds))
     for arm in arms:
         if (result := results.get(arm)) is None:
             yield workload.title, arm, "skipped: not installed"
@@ -172,10 +172,11 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
     parser.add_argument("--quick", action="store_true", help="time three rounds, and no peers")
+    parser.add_argument("--rounds", type=int, help="of each workload, in place of its own number")
     args = parser.parse_args()
     names = args.parts or list(parts)
-    if args.quick:
-        parts |= dict.fromkeys(WORKLOADS, functools.partial(speed_rows, quick=True))
+    timed = functools.partial(speed_rows, quick=args.quick, rounds=args.rounds)
+    parts |= dict.fromkeys(WORKLOADS, timed)
     if unknown := set(names) - set(parts):
         parser.error(f"no such part: {', '.join(unknown)}")
     device = in_own_process("__import__('jax').devices()[0].device_kind")

@@ -14,14 +14,14 @@ from kauldron_lite import kd, konfig
 
 SELF_CONTAINED = (
     *("digits", "autoencoder", "nnx_digits", "pinn", "gan", "streamed"),
-    *("ebm_score_matching", "ebm_moons", "vit", "ebm_digits"),
+    *("ebm_score_matching", "ebm_moons", "vit", "ebm_digits", "flow_matching"),
 )
 
 
-def alarms(config, seed):
+def alarms(config, seed, changes):
     """The reasons for each refusal and rewind."""
     name, colon, arguments = config.partition(":")
-    cfg = konfig.ConfigFile(f"configs/{name}.py{colon}{arguments}").build({})
+    cfg = konfig.ConfigFile(f"configs/{name}.py{colon}{arguments}").build(changes)
     with tempfile.TemporaryDirectory() as workdir:
         cfg.workdir, cfg.seed = workdir, seed
         trainer = konfig.resolve(cfg)
@@ -38,10 +38,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("configs", nargs="*", default=SELF_CONTAINED)
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--changes", type=json.loads, default={}, help='like {"aux.length": 32}')
     args, total = parser.parse_args(), 0
     for config in args.configs:
         for seed in range(args.seeds):
-            total += len(reasons := alarms(config, seed))
+            total += len(reasons := alarms(config, seed, args.changes))
             print(f"{config}, seed {seed}: {len(reasons)} alarms", *reasons[:3], flush=True)
     sys.exit(total > 0)
 
