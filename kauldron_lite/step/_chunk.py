@@ -22,7 +22,7 @@ from jax.experimental import checkify
 from kauldron_lite._triggers import HaltBounds
 from kauldron_lite._types import Batch
 from kauldron_lite.state import AuxiliariesState, TrainState
-from kauldron_lite.step._batches import Batches
+from kauldron_lite.step._batches import Batches, size_of
 from kauldron_lite.step._compiler import loop_options, operations
 from kauldron_lite.step._convolutions import is_slow_in_loop
 from kauldron_lite.step._flops import count_flops
@@ -108,7 +108,7 @@ class ChunkProgram:
             getattr(x.aval, "size", 0) for eqn in traced for x in (*eqn.invars, *eqn.outvars)
         )
         platform = step.sharding.platform
-        options = loop_options(platform, largest, deterministic=deterministic)
+        options = loop_options(platform, largest, size_of(state), deterministic=deterministic)
         return cls(step, errors, options, fused=not (errors or is_slow_in_loop(traced, platform)))
 
     def __call__(

@@ -33,17 +33,22 @@ _FOR_SMALL_STEPS = {
     "xla_cpu_prefer_vector_width": 512,
 }
 # The default order starts every operation early, and so holds an EMA's new weights all at once.
-_FOR_LARGE_STEPS = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
-_SMALL_ARRAY = 2**15
+# This one costs up to a twentieth of the speed.
+_FOR_LARGE_STATES = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+_SMALL_ARRAY, _LARGE_STATE_BYTES = 2**15, 2**26
 _LIGHT_EFFORT = ("xla_backend_optimization_level", 1)
 _DETERMINISTIC = ("xla_gpu_deterministic_ops", True)
 
 
-def loop_options(platform: str, largest_array: int, *, deterministic: bool) -> dict[str, Any]:
+def loop_options(
+    platform: str, largest_array: int, state_bytes: int = 0, *, deterministic: bool
+) -> dict[str, Any]:
     """The options that this XLA knows. One that only adds speed is left out if it is not."""
     wanted = _FOR_SPEED.get(platform, {})
-    if platform == "cpu":
-        wanted = wanted | (_FOR_SMALL_STEPS if largest_array <= _SMALL_ARRAY else _FOR_LARGE_STEPS)
+    if platform == "cpu" and largest_array <= _SMALL_ARRAY:
+        wanted = wanted | _FOR_SMALL_STEPS
+    if platform == "cpu" and state_bytes >= _LARGE_STATE_BYTES:
+        wanted = wanted | _FOR_LARGE_STATES
     if platform == "gpu" and (kinds := [x for x in _GRAPHED if _are_known((_COMMAND_BUFFER, x))]):
         wanted = wanted | {_COMMAND_BUFFER: ",".join(kinds)}
     options = list(wanted.items())

@@ -26,6 +26,13 @@ def test_only_a_small_step_stays_on_one_thread():
     assert small.keys() - large.keys() == _compiler._FOR_SMALL_STEPS.keys()
 
 
+def test_only_a_large_state_trades_speed_for_memory():
+    small, large = (
+        _compiler.loop_options("cpu", 10**6, x, deterministic=False) for x in (9, 10**9)
+    )
+    assert large.keys() - small.keys() == _compiler._FOR_LARGE_STATES.keys()
+
+
 def test_a_deterministic_run_compiles():
     assert _compiler.loop_options("cpu", 1, deterministic=True)["xla_gpu_deterministic_ops"]
     state, _ = toys.scalar_trainer([1], setup=kd.train.Setup(deterministic=True)).train()
