@@ -30,10 +30,11 @@ class Workload:
             return {"x": tokens[:, :-1].astype(np.int32), "y": tokens[:, 1:].astype(np.int32)}
         shape = (8, 8, 1) if self.widths == (32,) else (28, 28, 1)
         labels = rng.integers(10, size=60_000, dtype=np.int32)
-        patterns = rng.integers(32, size=(10, *shape), dtype=np.uint8)
+        signal = 128 if self.filters else 32  # The CNN has few steps in which to learn.
+        patterns = rng.integers(signal, size=(10, *shape), dtype=np.uint8)
         if self.is_augmented:  # A crop would destroy a pattern, and keeps a brightness.
             patterns[:] = 3 * np.arange(10).reshape(-1, 1, 1, 1)
-        noise = rng.integers(224, size=(len(labels), *shape), dtype=np.uint8)
+        noise = rng.integers(256 - signal, size=(len(labels), *shape), dtype=np.uint8)
         return {"x": patterns[labels] + noise, "y": labels}
 
 
