@@ -279,12 +279,7 @@ class Checkpointer(BaseCheckpointer):
         return -math.inf, manifest.step
 
     def _manifests(self) -> list[Manifest]:
-        """Those that can be read."""
-        store, manifests = self._store, []
-        for step in store.steps():
-            with contextlib.suppress(CheckpointError):
-                manifests.append(_reading.Checkpoint(store, step).manifest)
-        return manifests
+        return list(_reading.readable_manifests(self._store, self.all_steps))
 
     def _delete_old(self, just_saved: int, saves: _Saves) -> None:
         saves.rotation.forget(just_saved)

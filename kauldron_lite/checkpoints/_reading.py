@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -151,6 +151,15 @@ def load(
         leaves[name] = _leaves.decode(array, checkpoint.leaves[source], targets[name])
         used.add(source)
     return leaves
+
+
+def readable_manifests(store: Store, steps: Iterable[int]) -> Iterator[Manifest]:
+    """Those of `steps` that can be read."""
+    for step in steps:
+        try:
+            yield Checkpoint(store, step).manifest
+        except CheckpointError:
+            continue
 
 
 def find_step(store: Store, step: int) -> int:

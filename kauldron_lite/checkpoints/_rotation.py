@@ -1,15 +1,13 @@
 """Which checkpoints are kept."""
 
 import bisect
-import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from kauldron_lite.checkpoints._errors import CheckpointError
 from kauldron_lite.checkpoints._manifest import Manifest
-from kauldron_lite.checkpoints._reading import Checkpoint
+from kauldron_lite.checkpoints._reading import readable_manifests
 from kauldron_lite.checkpoints._store import Store
 
 
@@ -55,14 +53,10 @@ class Rotation:
 
 def _read(store: Store, steps: Iterable[int]) -> dict[int, Manifest]:
     """The manifests that can be read, without their large parts."""
-    found = {}
-    for step in steps:
-        with contextlib.suppress(CheckpointError):
-            manifest = Checkpoint(store, step).manifest
-            found[step] = dataclasses.replace(
-                manifest, leaves={}, progress=None, files={}, frozen={}
-            )
-    return found
+    return {
+        manifest.step: dataclasses.replace(manifest, leaves={}, progress=None, files={}, frozen={})
+        for manifest in readable_manifests(store, steps)
+    }
 
 
 def _best(manifests: list[Manifest], policy: Policy) -> set[int]:

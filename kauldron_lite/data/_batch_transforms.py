@@ -3,8 +3,6 @@
 import dataclasses
 import functools
 import inspect
-import pickle
-import random
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
@@ -14,6 +12,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from kauldron_lite._errors import UserError, brief, located, require_kind
+from kauldron_lite._fingerprint import random_states
 from kauldron_lite._types import Batch
 from kauldron_lite.data._arrays import batch_size_of, with_rows, without_text
 from kauldron_lite.data._transforms._apply import is_augmentation
@@ -165,15 +164,12 @@ def _draws_on_the_host(function: BatchTransform, batch: Batch, key: jax.Array) -
     def trace() -> list[Any]:
         return list(_contents(jax.make_jaxpr(lambda *inputs: function(*inputs))(batch, key)))
 
-    def generators() -> bytes:
-        return pickle.dumps((random.getstate(), np.random.get_state()))
-
     first = trace()
     for _ in range(_MOST_TRACES):
-        before = generators()
+        before = random_states()
         if trace() != first:
             return True
-        if generators() == before:
+        if random_states() == before:
             break
     return False
 

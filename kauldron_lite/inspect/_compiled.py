@@ -66,7 +66,7 @@ class CompiledStep:
 
 def compile_step(trainer: Trainer, capacity: int | None = None) -> CompiledStep:
     """Compiles for the devices of `trainer.sharding`. If they are not here, give their bytes."""
-    state, batches = trainer.state_specs, _batches(trainer, capacity)
+    state, (batches, transforms) = trainer.state_specs, _inputs(trainer, capacity)
     options = None
     if capacity is None:
         capacity = _capacity_here(trainer)
@@ -77,7 +77,7 @@ def compile_step(trainer: Trainer, capacity: int | None = None) -> CompiledStep:
         "Optimizer state": _bytes_on_a_device(state.opt_state),
         "Data": _bytes_on_a_device((batches.stacked, batches.examples)),
     }
-    lowered = lower_step(trainer, batches)
+    lowered = _lower(trainer, batches, transforms)
     flops = count_flops(trainer.trainstep.step, specs_of(state), trainer.batch_spec)
     try:
         compiled = lowered.compile(options)
@@ -94,25 +94,28 @@ def compile_step(trainer: Trainer, capacity: int | None = None) -> CompiledStep:
     return CompiledStep(memory, capacity, flops, compiled.as_text())
 
 
-def lower_step(trainer: Trainer, batches: Batches | None = None) -> jax.stages.Lowered:
-    """The loop's program, ready to compile."""
+def lower_step(trainer: Trainer) -> jax.stages.Lowered:
+    """The loop's program for the devices that are here, ready to compile."""
+    return _lower(trainer, *_inputs(trainer, None))
+
+
+def _lower(trainer: Trainer, batches: Batches, transforms: Any) -> jax.stages.Lowered:
     program = ChunkProgram.plan(
         trainer.trainstep,
         trainer.state_specs,
         trainer.batch_spec,
         errors=trainer.checkify_error_categories,
         deterministic=trainer.setup.deterministic,
-        transforms=chain_of(trainer.train_ds).traced(_stream(trainer).batch_spec),
+        transforms=transforms,
     )
-    return program.lower(trainer.state_specs, batches or _batches(trainer, None))
+    return program.lower(trainer.state_specs, batches)
 
 
-def _batches(trainer: Trainer, capacity: int | None) -> Batches:
-    return usual_batches(_stream(trainer), trainer.sharding, capacity)
-
-
-def _stream(trainer: Trainer) -> Stream:
-    return Stream(trainer.train_ds, source_spec_of(trainer.trainstep, trainer.train_ds))
+def _inputs(trainer: Trainer, capacity: int | None) -> tuple[Batches, Any]:
+    """The specs of a chunk's batches, and the trace of their transforms."""
+    ds = trainer.train_ds
+    stream = Stream(ds, source_spec_of(trainer.trainstep, ds))
+    return usual_batches(stream, trainer.sharding, capacity), chain_of(ds).traced(stream.batch_spec)
 
 
 def _capacity_here(trainer: Trainer) -> int:
